@@ -1,0 +1,92 @@
+"""The process's table of ops, filled from entry points at first use."""
+
+import difflib
+import functools
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+from opregistry._plugins import GROUP, OpSpec, collect
+
+_OUR_PACKAGES = {"eva_agg": "eva-ops", "eva_attention": "eva-ops", "eva_prep_kv": "eva-ops"}
+
+
+@dataclass
+class Registry:
+    offers: dict[str, list[tuple[str, OpSpec]]] = field(default_factory=dict)
+    """For each name, every provider with its spec. More than one is a conflict."""
+    broken: list[str] = field(default_factory=list)
+    """What went wrong with each plugin that could not be loaded."""
+
+    def add(self, provider: str, specs: list[OpSpec]) -> None:
+        for op in specs:
+            offers = self.offers.setdefault(op.name, [])
+            if all(op != known for _, known in offers):
+                offers.append((provider, op))
+
+    def explain_missing(self, name: str) -> str:
+        reasons = [f"no op is named {name!r}"]
+        if name in _OUR_PACKAGES:
+            reasons.append(f"install the package {_OUR_PACKAGES[name]} to get it")
+        elif close := difflib.get_close_matches(name, {*self.offers, *_OUR_PACKAGES}):
+            hints = [n if n in self.offers else f"{n} (install {_OUR_PACKAGES[n]})" for n in close]
+            reasons.append(f"close matches: {', '.join(hints)}")
+        return "; ".join(reasons + self.broken)
+
+
+@functools.cache
+def installed() -> Registry:
+    registry = Registry()
+    for entry in metadata.entry_points(group=GROUP):
+        provider = entry.dist.name if entry.dist else entry.name
+        try:
+            registry.add(provider, collect(entry.load()))
+        except (Exception, SystemExit) as error:
+            cause = f"{type(error).__name__}: {error}"
+            registry.broken.append(f"the plugin of {provider} failed to load ({cause})")
+    return registry
+
+
+def names() -> list[str]:
+    """The names of all registered ops, sorted."""
+    return sorted(installed().offers)
+
+
+def spec(name: str) -> OpSpec:
+    """An op's description. Raises `LookupError` if no plugin provides `name`, or several do."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, got {type(name).__name__}")
+    offers = installed().offers.get(name)
+    if not offers:
+        raise LookupError(installed().explain_missing(name))
+    if len(offers) > 1:
+        providers = " and ".join(provider for provider, _ in offers)
+        raise LookupError(f"the op {name!r} is provided by {providers}; uninstall one")
+    return offers[0][1]
+
+
+def get(name: str) -> Callable[..., Any]:
+    """The op itself, with no wrapper around it."""
+    target = spec(name).target
+    try:
+        return pkgutil.resolve_name(target)
+    except Exception as error:
+        provider = installed().offers[name][0][0]
+        raise ImportError(f"the op {name!r} of {provider} failed to load: {error}") from error
+
+
+def register(plugin: object) -> None:
+    """Add the ops of a module or object that has an `opregistry_ops` hook, to this process.
+
+    If one of their names is taken, this raises `ValueError` and adds none.
+    """
+    provider = getattr(plugin, "__name__", type(plugin).__name__)
+    specs = collect(plugin)
+    trial = Registry({name: list(offers) for name, offers in installed().offers.items()})
+    trial.add(provider, specs)
+    for op in specs:
+        if len(offers := trial.offers[op.name]) > 1:
+            raise ValueError(f"{provider} offers {op.name!r}, which {offers[0][0]} provides")
+    installed().add(provider, specs)

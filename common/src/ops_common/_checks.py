@@ -1,0 +1,72 @@
+"""Argument checks. Each error names the argument, what was expected and what was given."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_HEAD_SIZE = 256
+
+# Positions are 32-bit in the kernels, and a position plus a window must fit too.
+MAX_LENGTH = 2**30 - 1
+
+FLOAT = ("a float type", (torch.bfloat16, torch.float16, torch.float32, torch.float64))
+BOOL = ("type bool", (torch.bool,))
+OFFSETS = ("type int32 or int64", (torch.int32, torch.int64))
+IDS = (
+    "an integer or bool type",
+    (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
+
+
+def check_type(
+    name: str,
+    x: Any,
+    kind: tuple[str, tuple[torch.dtype, ...]],
+    device: torch.device | None = None,
+) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in kind[1]:
+        raise TypeError(f"{name} must have {kind[0]}, got {x.dtype}")
+    if device is not None and x.device != device:
+        raise ValueError(f"{name} must be on {device} like the other tensors, got {x.device}")
+
+
+def check_shape(name: str, x: Tensor, layout: str, sizes: Sequence[int | None]) -> None:
+    """`layout` names the axes, as in `"B, H, T, D"`. A size of None is free."""
+    fits = x.dim() == len(sizes) and all(
+        size is None or size == given for size, given in zip(sizes, x.shape, strict=True)
+    )
+    if not fits:
+        expected = ", ".join("*" if size is None else str(size) for size in sizes)
+        raise ValueError(f"{name} must have shape [{layout}] = [{expected}], got {list(x.shape)}")
+
+
+def check_integer(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
+    return int(value)
+
+
+def check_head_size(name: str, x: Tensor) -> None:
+    if not 1 <= x.shape[-1] <= MAX_HEAD_SIZE:
+        raise ValueError(
+            f"{name} must have a head size from 1 to {MAX_HEAD_SIZE}, got {x.shape[-1]}"
+        )
+
+
+def resolve_scale(name: str, scale: Any, head_size: int) -> float:
+    """Only None means the default: 0.0 and negative values mean themselves."""
+    if scale is None:
+        return float(head_size**-0.5)
+    if isinstance(scale, bool) or not isinstance(scale, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number or None, got {type(scale).__name__}")
+    if not -math.inf < float(scale) < math.inf:
+        raise ValueError(f"{name} must be finite, got {scale}")
+    return float(scale)

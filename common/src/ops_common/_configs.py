@@ -1,0 +1,95 @@
+"""Launch settings by architecture and shared memory: the stand-in for run-time autotuning."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import opregistry
+from ops_common import _device
+
+
+@dataclass(frozen=True)
+class Config:
+    resident: int
+    """Rows of the tile that a program keeps."""
+    streamed: int
+    """Rows of each tile that its loop goes through."""
+    warps: int
+    stages: int
+    descriptors: bool = False
+    """Load through tensor descriptors (the copy engine of sm_90 and later), not pointers."""
+
+    def __post_init__(self) -> None:
+        for name, least in (("resident", 16), ("streamed", 16), ("warps", 1)):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < least or value & (value - 1):
+                raise ValueError(f"{name} must be a power of two from {least}, got {value!r}")
+        if not isinstance(self.stages, int) or self.stages < 1:
+            raise ValueError(f"stages must be an integer from 1, got {self.stages!r}")
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+@dataclass(frozen=True)
+class Tier:
+    """The settings for one class of devices."""
+
+    entries: Mapping[tuple[int, int], Mapping[str, Config]]
+    """(bytes per element, largest head size) -> kernel name -> settings."""
+    archs: tuple[str, ...] = ()
+    """The architectures served; empty for all."""
+    shared_memory: int = 0
+    """The least that a device must have."""
+
+    def serves(self, device: _device.Device) -> bool:
+        named = not self.archs or device.arch in self.archs
+        return named and device.shared_memory >= self.shared_memory
+
+
+class Table:
+    """A package's tiers, most particular first. The last one must serve every device."""
+
+    def __init__(self, *tiers: Tier) -> None:
+        self.tiers = tiers
+        _kernels.update(name for entry in tiers[-1].entries.values() for name in entry)
+
+    def tier(self, device: _device.Device) -> Tier:
+        return next(tier for tier in self.tiers if tier.serves(device))
+
+    def lookup(self, kernel: str, itemsize: int, head_size: int) -> Config:
+        entries = self.tier(_device.current_device()).entries
+        key = min(key for key in entries if key[0] == itemsize and key[1] >= head_size)
+        config = entries[key][kernel]
+        return dataclasses.replace(config, **_overrides[kernel]) if kernel in _overrides else config
+
+
+# Not a context variable: autograd runs the backward on threads of its own.
+_overrides: dict[str, dict[str, Any]] = {}
+_kernels: set[str] = set()
+
+
+@contextlib.contextmanager
+def override_config(kernel: str, **settings: Any) -> Iterator[None]:
+    """Replace some launch settings of one kernel, in all threads, until the block ends.
+
+    `kernel` is a name such as `"eva.forward"`; the settings are `resident`, `streamed`, `warps`,
+    `stages` and `descriptors`.
+    """
+    for name in opregistry.names():
+        # An op's package declares its table when the op is loaded. A broken one has no kernels.
+        with contextlib.suppress(LookupError, ImportError):
+            opregistry.get(name)
+    if kernel not in _kernels:
+        raise ValueError(f"kernel must be one of {sorted(_kernels)}, got {kernel!r}")
+    dataclasses.replace(Config(16, 16, 1, 1), **settings)  # refuses bad settings now
+    before = dict(_overrides)
+    _overrides[kernel] = before.get(kernel, {}) | settings
+    try:
+        yield
+    finally:
+        _overrides.clear()
+        _overrides.update(before)

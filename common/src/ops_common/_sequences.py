@@ -1,0 +1,37 @@
+"""Packed sequences: checking `cu_seqlens` without making the host wait for a GPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ops_common._checks import OFFSETS, check_shape, check_type
+
+
+def check_cu_seqlens(cu_seqlens: Any, batch: int, device: torch.device) -> None:
+    """Everything but the values."""
+    check_type("cu_seqlens", cu_seqlens, OFFSETS)
+    check_shape("cu_seqlens", cu_seqlens, "N + 1", [None])
+    if cu_seqlens.shape[0] == 0:
+        raise ValueError("cu_seqlens must hold at least the offset 0, got an empty tensor")
+    if cu_seqlens.device != device and not cu_seqlens.is_cpu:
+        raise ValueError(f"cu_seqlens must be on {device} or the CPU, got {cu_seqlens.device}")
+    if batch != 1:
+        raise ValueError(f"cu_seqlens needs a batch of 1 with the sequences joined, got {batch}")
+
+
+def checked_offsets(cu_seqlens: Tensor, length: int, device: torch.device) -> Tensor:
+    """`cu_seqlens` on `device`. Call it inside an operator, where the values are real.
+
+    Bad offsets on a GPU are only reported later, so whatever uses them must stay in bounds anyway.
+    """
+    rule = f"cu_seqlens must start at 0, never decrease and end within the length {length}"
+    valid = (cu_seqlens[0] == 0) & (cu_seqlens[-1] <= length)
+    valid &= (cu_seqlens[1:] >= cu_seqlens[:-1]).all()
+    if not cu_seqlens.is_cpu:
+        torch._assert_async(valid, rule)
+        return cu_seqlens.contiguous()
+    if not valid:
+        raise ValueError(f"{rule}, got {cu_seqlens}")
+    # The clone lets the caller edit pinned offsets while the copy is still queued.
+    return cu_seqlens.clone(memory_format=torch.contiguous_format).to(device, non_blocking=True)

@@ -1,0 +1,94 @@
+"""Helpers for kernels: masked tile access, gathers and base-2 exponentials."""
+
+from typing import NamedTuple, TypeAlias
+
+import triton
+import triton.language as tl
+
+# Annotates whatever is more than a tensor: an operand, a tuple, or something optional. Triton
+# evaluates annotations, and refuses those of `typing`.
+Value: TypeAlias = tl.core.base_value
+
+LOG2E = tl.constexpr(1.4426950408889634)
+
+# Where a running maximum starts. It is finite so that an empty softmax gives 0, not inf - inf.
+LOWEST = tl.constexpr(-3.0e38)
+
+
+class Rows(NamedTuple):
+    """One head's `[T, D]` matrix, behind a pointer."""
+
+    base: tl.tensor
+    stride: tl.tensor
+    width: tl.tensor
+
+
+@triton.jit
+def open_rows(operand: Value, batch: tl.tensor, head: tl.tensor) -> Value:
+    """One head of an operand from `_launch`, for the loads and stores below."""
+    if isinstance(operand, tl.tensor_descriptor):
+        return operand, batch, head
+    else:
+        base, batch_stride, head_stride, stride, width = operand
+        base += tl.cast(batch, tl.int64) * batch_stride + tl.cast(head, tl.int64) * head_stride
+        return Rows(base, tl.cast(stride, tl.int64), width)
+
+
+@triton.jit
+def _addresses(rows: Rows, index: tl.tensor, column: Value, COLS: tl.constexpr) -> Value:
+    cols = column + tl.arange(0, COLS)[None, :]
+    return rows.base + index[:, None] * rows.stride + cols, cols < rows.width
+
+
+@triton.jit
+def gather_rows(
+    rows: Rows, index: tl.tensor, valid: tl.tensor, COLS: tl.constexpr, column: Value = 0
+) -> tl.tensor:
+    """The rows at `index`, from `column` on; zero where not `valid` and past the width."""
+    addresses, inside = _addresses(rows, index, column, COLS)
+    return tl.load(addresses, mask=valid[:, None] & inside, other=0)
+
+
+@triton.jit
+def load_tile(
+    rows: Value,
+    start: tl.tensor,
+    stop: tl.tensor,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    CLEAR: tl.constexpr = True,
+) -> tl.tensor:
+    """`ROWS` rows from `start`, zero from row `stop` on and past the width.
+
+    A descriptor only clips at the tensor's end, and clearing from `stop` takes the tile through
+    registers. Without `CLEAR`, those rows may hold what the tensor holds there.
+    """
+    index = start + tl.arange(0, ROWS)
+    if isinstance(rows[0], tl.tensor_descriptor):
+        tile = rows[0].load([rows[1], rows[2], start, 0]).reshape(ROWS, COLS)
+        if CLEAR:
+            tile = tl.where((index < stop)[:, None], tile, tl.zeros_like(tile))
+    else:
+        tile = gather_rows(rows, index, index < stop, COLS)
+    return tile
+
+
+@triton.jit
+def store_tile(rows: Rows, start: tl.tensor, stop: tl.tensor, tile: tl.tensor) -> None:
+    """Write `tile` from row `start`, in the tensor's type, clipped at `stop` and the width."""
+    index = start + tl.arange(0, tile.shape[0])
+    addresses, inside = _addresses(rows, index, 0, tile.shape[1])
+    tl.store(addresses, tile.to(rows.base.dtype.element_ty), mask=(index < stop)[:, None] & inside)
+
+
+@triton.jit
+def load_row(rows: Rows, index: Value, COLS: tl.constexpr) -> tl.tensor:
+    """One row as a vector, zero past the width."""
+    cols = tl.arange(0, COLS)
+    return tl.load(rows.base + index * rows.stride + cols, mask=cols < rows.width, other=0)
+
+
+@triton.jit
+def masked_exp2(exponent: tl.tensor, keep: tl.tensor) -> tl.tensor:
+    """2^exponent where `keep`, else exactly 0, even if the exponent there is NaN or huge."""
+    return tl.exp2(tl.where(keep, exponent, float("-inf")))

@@ -1,0 +1,59 @@
+"""Compiling an op's real launches for a GPU that is not there."""
+
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from ops_common import _backend
+from ops_common._device import Device
+
+CARDS = (
+    Device("sm_80", shared_memory=166_912, processors=108),
+    Device("sm_89", shared_memory=101_376, processors=128),
+    Device("sm_90", shared_memory=232_448, processors=132),
+    Device("sm_100", shared_memory=232_448, processors=148),
+    Device("sm_120", shared_memory=101_376, processors=170),
+    Device("gfx942", shared_memory=65_536, processors=304),
+)
+
+
+def _driver(card: Device) -> SimpleNamespace:
+    from triton.backends.compiler import GPUTarget
+
+    if card.arch.startswith("sm_"):
+        target = GPUTarget("cuda", int(card.arch.removeprefix("sm_")), 32)
+    else:
+        target = GPUTarget("hip", card.arch, 64)
+    properties = {"max_shared_mem": card.shared_memory, "multiprocessor_count": card.processors}
+    return SimpleNamespace(
+        get_current_target=lambda: target,
+        # Triton and `_device` cache by index, so each card gets one that no real GPU has.
+        get_current_device=lambda: 1000 + CARDS.index(card),
+        get_current_stream=lambda index: 0,
+        utils=SimpleNamespace(get_device_properties=lambda index: properties),
+    )
+
+
+@contextlib.contextmanager
+def compiling_for(card: Device) -> Iterator[list[Any]]:
+    """Inside, `backend="triton"` on CPU tensors compiles for `card` and runs nothing.
+
+    Yields a list that gains the compiled kernel of each launch. It needs a process without
+    `TRITON_INTERPRET`.
+    """
+    from triton.runtime import JITFunction, driver
+
+    kernels: list[Any] = []
+    run = JITFunction.run
+
+    def compile_only(self: Any, *args: Any, **kwargs: Any) -> None:
+        kernels.append(run(self, *args, **kwargs | {"warmup": True}))
+
+    with (
+        mock.patch.object(driver, "_active", _driver(card)),
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(_backend, "TRITON_DEVICES", ("cpu",)),
+    ):
+        yield kernels

@@ -1,0 +1,67 @@
+"""With no GPU, the tests run the real kernels in Triton's interpreter."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+INTERPRETING = os.environ.setdefault("TRITON_INTERPRET", "0" if GPU else "1") == "1"
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=12, derandomize=True, database=None, deadline=None
+)
+hypothesis.settings.register_profile("long", max_examples=300, derandomize=False, deadline=None)
+hypothesis.settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (INTERPRETING or not GPU):
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("offline") and INTERPRETING:
+        pytest.skip("needs TRITON_INTERPRET=0")
+
+
+@pytest.fixture(scope="session")
+def device():
+    return "cuda" if GPU and not INTERPRETING else "cpu"
+
+
+@pytest.fixture(scope="session", params=["triton", "torch"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=["bfloat16", "float16", "float32"])
+def dtype(request):
+    return getattr(torch, request.param)
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory():
+    """In this mode PyTorch fills new tensors with NaN, so an unwritten element shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """The interpreter patches `triton.language` anew for every helper call, which is slow."""
+    if not INTERPRETING:
+        yield
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    def call(self, *args, **kwargs):
+        # The launch has patched `tl`. Triton's own helpers use other modules, so they go on.
+        if self.fn.__module__.startswith("triton."):
+            return patching_call(self, *args, **kwargs)
+        return self.rewrite()(*args, **kwargs)
+
+    patching_call = InterpretedFunction.__call__
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(InterpretedFunction, "__call__", call)
+        yield

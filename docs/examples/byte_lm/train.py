@@ -1,0 +1,111 @@
+"""Train a small byte-level language model with EVA attention, and plot its loss."""
+
+import argparse
+import math
+import statistics
+from pathlib import Path
+
+import torch
+from corpus import Corpus, standard_library
+from matplotlib.figure import Figure
+from model import ByteModel, Settings
+from tqdm import tqdm
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def train(corpus: Corpus, args: argparse.Namespace, backend: str) -> list[float]:
+    """Each step's loss, in bits per byte."""
+    torch.manual_seed(args.seed)
+    settings = Settings(args.width, args.heads, args.layers, args.window, args.chunk, backend)
+    model = ByteModel(settings).to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 20, 1 - step / args.steps)
+    )
+    losses = []
+    for _ in (progress := tqdm(range(args.steps), desc=backend, unit="step")):
+        tokens, doc_ids, targets = (x.to(DEVICE) for x in corpus.sample(args.batch, args.context))
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+            logits = model(tokens, doc_ids)
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        losses.append(loss.item() / math.log(2))
+        progress.set_postfix_str(f"{losses[-1]:.2f} bits/byte", refresh=False)
+    return losses
+
+
+def plot(curves: dict[str, list[float]], title: str, path: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="tight")
+    axes = figure.add_subplot(title=title, xlabel="step", ylabel="training loss (bits per byte)")
+    for i, (backend, losses) in enumerate(curves.items()):
+        axes.plot(losses, "--" if i else "-", linewidth=1, label=f"backend={backend}")
+    axes.legend()
+    figure.savefig(path, dpi=120)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("files", nargs="*", type=Path, help="text to learn (default: Python's standard library)")
+    for name, default, meaning in (
+        ("steps", 400, "optimizer steps"),
+        ("batch", 4, "rows in a step"),
+        ("context", 512, "bytes in a row"),
+        ("window", 128, "bytes that are attended to exactly"),
+        ("chunk", 16, "bytes in a summary"),
+        ("width", 128, "the model's width"),
+        ("heads", 4, "attention heads"),
+        ("layers", 2, "blocks"),
+    ):
+        add(f"--{name}", type=positive, default=default, help=f"{meaning} (default: {default})")
+    add("--learning-rate", type=float, default=4e-3, help="at its peak (default: %(default)s)")
+    add("--seed", type=int, default=0)
+    add(
+        "--backend",
+        action="append",
+        choices=["auto", "triton", "torch"],
+        help="give it twice to compare two backends from the same seed (default: auto)",
+    )
+    add("--plot", type=Path, default=Path("loss.png"), help="a .png to write (default: loss.png)")
+    return parser
+
+
+def main() -> None:
+    parser = make_parser()
+    args = parser.parse_args()
+    if args.width % (2 * args.heads):
+        parser.error(f"--width must be a multiple of twice --heads {args.heads}, got {args.width}")
+    if args.plot.suffix != ".png" or not args.plot.parent.is_dir():
+        parser.error(f"--plot must be a .png file in an existing folder, got {args.plot}")
+    try:
+        corpus = Corpus(args.files or standard_library())
+        if len(corpus.bytes) <= args.context:
+            parser.error(f"--context {args.context} needs more text than {len(corpus.bytes)} bytes")
+        print(f"{len(corpus.bytes):,} bytes in {corpus.documents:,} documents, on {DEVICE}")
+        curves = {backend: train(corpus, args, backend) for backend in args.backend or ["auto"]}
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+    for backend, losses in curves.items():
+        final = statistics.mean(losses[-max(1, args.steps // 10) :])
+        print(f"{backend}: {losses[0]:.3f} bits/byte at first, {final:.3f} over the last tenth")
+    if len(curves) > 1:
+        gaps = [max(step) - min(step) for step in zip(*curves.values(), strict=True)]
+        print(f"gap between backends: mean {statistics.mean(gaps):.4f}, largest {max(gaps):.4f}")
+    plot(curves, f"EVA, {args.context:,} bytes of context", args.plot)
+    print(f"wrote {args.plot}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""`eva_agg`: attention over a query's window and the summaries of earlier windows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from eva_ops import _operators
+from eva_ops._arguments import check_mask, check_qkv
+from ops_common._backend import Backend, choose_backend
+from ops_common._checks import (
+    FLOAT,
+    MAX_LENGTH,
+    check_integer,
+    check_shape,
+    check_type,
+    resolve_scale,
+)
+from ops_common._dtypes import autocast, promote
+
+
+class _Agg(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        pooled_k: Tensor,
+        pooled_v: Tensor,
+        window_mask: Tensor | None,
+        chunk_mask: Tensor | None,
+        scale: float,
+        window: int,
+        chunk: int,
+        backend: str,
+    ) -> Tensor:
+        inputs = q, k, v, pooled_k, pooled_v, window_mask, chunk_mask
+        ctx.backend, ctx.settings = backend, (None, scale, window, chunk)
+        out, lse = _operators.aggregate(backend, *inputs, *ctx.settings)
+        ctx.save_for_backward(*inputs, out, lse)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, out, lse = ctx.saved_tensors
+        grads = _operators.aggregate_backward(ctx.backend, *inputs, *ctx.settings, out, lse, d_out)
+        return *grads, None, None, None, None, None, None
+
+
+def _check_summaries(rfa_k: Any, rfa_v: Any, chunk_mask: Any, k: Tensor, v: Tensor) -> None:
+    check_type("rfa_k", rfa_k, FLOAT, k.device)
+    check_shape("rfa_k", rfa_k, "B, Hkv, chunks, D", [*k.shape[:2], None, k.shape[3]])
+    check_type("rfa_v", rfa_v, FLOAT, k.device)
+    check_shape("rfa_v", rfa_v, "B, Hkv, chunks, Dv", [*rfa_k.shape[:3], v.shape[3]])
+    if chunk_mask is not None and chunk_mask.shape[3] < rfa_k.shape[2]:
+        raise ValueError(
+            f"chunk_mask must have a column for each of the {rfa_k.shape[2]} summaries, "
+            f"got shape {list(chunk_mask.shape)}"
+        )
+
+
+def eva_agg(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rfa_k: Tensor | None,
+    rfa_v: Tensor | None,
+    window_mask: Tensor | None = None,
+    chunk_mask: Tensor | None = None,
+    softmax_scale: float | None = None,
+    window_size: int = 2048,
+    chunks_per_window: int = 128,
+    *,
+    backend: Backend = "auto",
+) -> Tensor:
+    """One softmax over each query's window, up to itself, and the summaries of earlier windows.
+
+    Args:
+        q: `[B, H, T, D]`.
+        k: `[B, Hkv, T, D]`. Each head serves H/Hkv consecutive query heads.
+        v: `[B, Hkv, T, Dv]`.
+        rfa_k, rfa_v: `[B, Hkv, chunks, D]` and `[B, Hkv, chunks, Dv]`, or both None. Query i sees
+            those of the first `i // window_size * chunks_per_window` that exist.
+        window_mask: bool `[B or 1, 1, T, window_size]`. True hides that token of the window.
+        chunk_mask: bool `[B or 1, 1, T, chunks]`. True hides that summary.
+        softmax_scale: by default D^-0.5.
+        window_size: tokens in a window.
+        chunks_per_window: summaries of a window. With summaries, it must divide `window_size`.
+        backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
+
+    Returns:
+        `[B, H, T, Dv]` in `v`'s type. A query that sees nothing gives zeros.
+    """
+    check_qkv(q, k, v)
+    scale = resolve_scale("softmax_scale", softmax_scale, q.shape[3])
+    window = check_integer("window_size", window_size, 1, MAX_LENGTH)
+    per_window = check_integer("chunks_per_window", chunks_per_window, 1, MAX_LENGTH)
+    check_mask("window_mask", window_mask, k, "window_size", window)
+    check_mask("chunk_mask", chunk_mask, k, "chunks", None)
+    if rfa_k is None and rfa_v is None:
+        rfa_k, rfa_v = (x.new_empty(*x.shape[:2], 0, x.shape[3]) for x in (k, v))
+        chunk_mask, per_window = None, 1
+    elif rfa_k is None or rfa_v is None:
+        missing = "rfa_k" if rfa_k is None else "rfa_v"
+        raise ValueError(f"rfa_k and rfa_v must be given together, got None for {missing} only")
+    _check_summaries(rfa_k, rfa_v, chunk_mask, k, v)
+    if window % per_window:
+        raise ValueError(f"chunks_per_window must divide window_size {window}, got {per_window}")
+    v = autocast(v)
+    operands = promote(q, k, v, rfa_k, rfa_v)
+    settings = scale, window, window // per_window, choose_backend(backend, operands[0])
+    out = _Agg.apply(*operands, window_mask, chunk_mask, *settings)
+    return out.to(v.dtype)

@@ -1,0 +1,35 @@
+"""The table that tells both backends how a packed row is divided.
+
+It is int32 `[B, T, 3]`. For each token it holds the start and the stop of the token's document (or
+run of padding), and the origin that windows and chunks are counted from: 0 for `doc_ids`, the start
+for `cu_seqlens`, and −1 for padding. Any input gives a table that is in bounds.
+"""
+
+import torch
+from torch import Tensor
+
+from ops_common._library import define
+from ops_common._sequences import checked_offsets
+
+
+def _allocate(k: Tensor, doc_ids: Tensor | None, cu_seqlens: Tensor | None) -> list[Tensor]:
+    return [k.new_empty(k.shape[0], k.shape[2], 3, dtype=torch.int32)]
+
+
+def _fill(outputs: list[Tensor], k: Tensor, ids: Tensor, cu_seqlens: Tensor | None) -> None:
+    length = k.shape[2]
+    if cu_seqlens is not None:
+        offsets = checked_offsets(cu_seqlens, length, k.device)
+        tokens = torch.arange(length, dtype=offsets.dtype, device=k.device)[None]
+        # Tokens past the last offset wrap round to 0, the id of padding.
+        ids = torch.searchsorted(offsets, tokens, right=True) % len(offsets)
+    run = (ids != ids.roll(1, 1)).cumsum(1).contiguous()
+    start = torch.searchsorted(run, run, out_int32=True)
+    stop = torch.searchsorted(run, run, out_int32=True, right=True)
+    origin = torch.zeros_like(start) if cu_seqlens is None else start
+    torch.stack([start, stop, origin.masked_fill(ids == 0, -1)], dim=2, out=outputs[0])
+
+
+document_bounds = define(
+    "eva_document_bounds", "Tensor k, Tensor? doc_ids, Tensor? cu_seqlens", _allocate, _fill
+)

@@ -1,0 +1,66 @@
+"""The Triton backend: the order of the launches. `_operators` says what each function fills."""
+
+from torch import Tensor
+
+from eva_ops._kernels.forward import attend
+from eva_ops._kernels.grad_kv import grad_kv
+from eva_ops._kernels.grad_pool import PoolingInputs, grad_pool
+from eva_ops._kernels.grad_q import grad_q
+from eva_ops._kernels.grad_summaries import grad_summaries
+from eva_ops._kernels.operands import Operands, aligned_pooling
+from eva_ops._kernels.summarise import summarise
+from eva_ops._problems import Aggregation, Pooling
+from ops_common._launch import aligned, staged
+
+
+def pool(outputs: list[Tensor], p: Pooling, summaries: int, save: bool) -> None:
+    with staged(*outputs[:2]) as pooled:
+        summarise(aligned_pooling(p), pooled, saved=outputs[2:])
+
+
+def pool_backward(
+    outputs: list[Tensor], p: Pooling, saved: list[Tensor], d_pooled: list[Tensor]
+) -> None:
+    p = aligned_pooling(p)
+    inputs = PoolingInputs(p.mu, p.phi, *saved, *map(aligned, d_pooled))
+    with staged(*outputs[:2]) as (dk, dv):
+        _finish_sums(outputs[2:], grad_pool(p, inputs, dk, dv))
+
+
+def aggregate(outputs: list[Tensor], a: Aggregation) -> None:
+    with staged(outputs[0]) as (out,):
+        attend(Operands(a), out, lse=outputs[1])
+
+
+def aggregate_backward(
+    outputs: list[Tensor], a: Aggregation, out: Tensor, lse: Tensor, d_out: Tensor
+) -> None:
+    x, d_out = Operands(a), aligned(d_out)
+    with staged(*outputs[:3]) as (dq, dk, dv):
+        statistics = grad_q(x, aligned(out), d_out, lse, dq)
+        grad_kv(x, d_out, statistics, dk, dv, pooling=None)
+    for output, grad in zip(outputs[3:], grad_summaries(x, d_out, statistics), strict=True):
+        output.copy_(grad[..., : output.shape[3]])
+
+
+def attention_backward(
+    outputs: list[Tensor],
+    a: Aggregation,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    mu: Tensor,
+    phi: Tensor,
+    saved: list[Tensor],
+) -> None:
+    x, d_out = Operands(a), aligned(d_out)
+    with staged(*outputs[:3]) as (dq, dk, dv):
+        statistics = grad_q(x, aligned(out), d_out, lse, dq)
+        d_pooled = grad_summaries(x, d_out, statistics)
+        inputs = PoolingInputs(aligned(mu), aligned(phi), *saved, *d_pooled)
+        _finish_sums(outputs[3:], grad_kv(x, d_out, statistics, dk, dv, inputs))
+
+
+def _finish_sums(grads: list[Tensor], sums: Tensor) -> None:
+    for grad, total in zip(grads, sums.sum((0, 2)).unbind(1), strict=True):
+        grad[0, :, 0] = total[:, : grad.shape[3]]

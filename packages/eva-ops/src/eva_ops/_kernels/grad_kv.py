@@ -1,0 +1,103 @@
+"""The tokens' gradients dK and dV: from their window's queries, then through their summaries."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eva_ops._kernels.grad_pool import (
+    PoolingInputs,
+    Tokens,
+    add_pooling_gradients,
+    parameter_sums,
+    pooling_operands,
+)
+from eva_ops._kernels.operands import Operands, streamed
+from eva_ops._kernels.query_stream import Readers, key_gradients
+from eva_ops._kernels.segments import SIZES, Row, place, segment_at, token_tiles
+from ops_common._launch import pointer_operand
+from ops_common._tile import Value, load_tile, open_rows, store_tile
+
+
+@triton.jit(do_not_specialize=SIZES)
+def _eva_grad_kv(
+    k: Value,
+    v: Value,
+    q: Value,
+    d_out: Value,
+    mask: Value,
+    dk: Value,
+    dv: Value,
+    statistics: tl.tensor,
+    pooling: Value,
+    sums: Value,
+    bounds: Value,
+    scale: tl.float32,
+    slots: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    length: tl.tensor,
+    window: tl.tensor,
+    chunk: tl.tensor,
+    summaries: tl.tensor,
+    RESIDENT: tl.constexpr,
+    STREAMED: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    batch, head, slot = place(slots, heads)
+    row = Row(bounds, batch, length, window, chunk, summaries)
+    scale = tl.cast(scale, tl.float32)
+
+    start, tiles = token_tiles(row, slot, RESIDENT)
+    for _ in tl.range(tiles, disable_licm=True):
+        segment = segment_at(row, start)
+        document = segment.document
+        stop = tl.minimum(start + RESIDENT, segment.stop)
+        tokens = start + tl.arange(0, RESIDENT)
+        last_reader = tl.where(document.real, segment.stop, start)
+        readers = Readers(start, last_reader, tokens, stop - 1, start - segment.start)
+        k_tile = load_tile(open_rows(k, batch, head), start, stop, RESIDENT, K)
+        v_tile = load_tile(open_rows(v, batch, head), start, stop, RESIDENT, V)
+        k_grad, v_grad = key_gradients(
+            k_tile, v_tile, readers, q, d_out, statistics, mask, row, head, heads, group, scale,
+            TILE=STREAMED, PRECISION=PRECISION,
+        )  # fmt: skip
+        # Nothing reads the summaries of a document's last window.
+        if pooling is not None and document.real & (segment.stop < document.stop):
+            tile = Tokens(k_tile, v_tile, start, stop, tokens < stop, document)
+            k_grad, v_grad = add_pooling_gradients(
+                k_grad, v_grad, tile, pooling, sums, batch, head, heads, length, chunk, scale,
+                PRECISION=PRECISION,
+            )  # fmt: skip
+        store_tile(open_rows(dk, batch, head), start, stop, k_grad)
+        store_tile(open_rows(dv, batch, head), start, stop, v_grad)
+        start = stop
+
+
+def grad_kv(
+    x: Operands,
+    d_out: Tensor,
+    statistics: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    pooling: PoolingInputs | None,
+) -> Tensor:
+    """Write `dk` and `dv`. With `pooling`, add its gradients and return the `parameter_sums`."""
+    config = x.config("eva.grad_kv")
+    slots = x.slots(config.resident)
+    sums = parameter_sums(x.k, slots if pooling else 0)
+    _eva_grad_kv[(slots * x.k.shape[0] * x.k.shape[1],)](
+        *map(pointer_operand, (x.k, x.v)),
+        *streamed(config, x.q, d_out),
+        x.mask_operands and x.mask_operands[0],
+        pointer_operand(dk),
+        pointer_operand(dv),
+        statistics,
+        pooling and pooling_operands(pooling),
+        sums,
+        slots=slots,
+        heads=x.k.shape[1],
+        **x.arguments(config),
+    )
+    return sums

@@ -1,0 +1,114 @@
+"""The summaries' gradient.
+
+Its tiles are few and uneven: the first summaries are read by nearly every query. When they would
+leave the GPU idle, each tile's queries are split into parts, which are later summed in fixed order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eva_ops._kernels.operands import Operands, streamed
+from eva_ops._kernels.query_stream import Readers, key_gradients
+from eva_ops._kernels.segments import SIZES, Row, anchor, document_at, first_reader, summary_tiles
+from ops_common import _device
+from ops_common._launch import cdiv, pointer_operand
+from ops_common._tile import Value, load_tile, open_rows, store_tile
+
+_PROGRAMS_PER_PROCESSOR = 4
+_LEAST_PART = 1024
+_MOST_PARTS = 16
+
+
+@triton.jit(do_not_specialize=(*SIZES, "parts", "band"))
+def _eva_grad_summaries(
+    pooled_k: Value,
+    pooled_v: Value,
+    q: Value,
+    d_out: Value,
+    mask: Value,
+    d_pooled_k: Value,
+    d_pooled_v: Value,
+    statistics: tl.tensor,
+    bounds: Value,
+    scale: tl.float32,
+    slots: tl.tensor,
+    parts: tl.tensor,
+    band: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    length: tl.tensor,
+    window: tl.tensor,
+    chunk: tl.tensor,
+    summaries: tl.tensor,
+    RESIDENT: tl.constexpr,
+    STREAMED: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    # Heads go in bands, each with its longest tiles first. A narrow band shares its queries in the
+    # cache; a wide one leaves only short tiles for the end.
+    program, per_head = tl.program_id(0), slots * parts
+    band_start = program // (per_head * band) * band
+    band = tl.minimum(band, tl.num_programs(0) // per_head - band_start)
+    program -= band_start * per_head
+    matrix, work = band_start + program % band, program // band
+    slot, part = work // parts, work % parts
+    batch, head = matrix // heads, matrix % heads
+
+    row = Row(bounds, batch, length, window, chunk, summaries)
+    scale = tl.cast(scale, tl.float32)
+    part_length = tl.cdiv(length, parts * STREAMED) * STREAMED
+
+    start, tiles = summary_tiles(row, slot, RESIDENT)
+    for _ in tl.range(tiles, disable_licm=True):
+        document = document_at(row, anchor(row, start))
+        stop = tl.minimum(start + RESIDENT, summaries)
+        if bounds is not None:
+            stop = tl.minimum(stop, document.stop // chunk)
+        readers = Readers(
+            tl.maximum(first_reader(row, document, start), part * part_length),
+            tl.minimum(document.stop, (part + 1) * part_length),
+            first_reader(row, document, start + tl.arange(0, RESIDENT)),
+            first_reader(row, document, stop - 1),
+            start,
+        )
+        k_tile = load_tile(open_rows(pooled_k, batch, head), start, stop, RESIDENT, K)
+        v_tile = load_tile(open_rows(pooled_v, batch, head), start, stop, RESIDENT, V)
+        dk, dv = key_gradients(
+            k_tile, v_tile, readers, q, d_out, statistics, mask, row, head, heads, group, scale,
+            TILE=STREAMED, PRECISION=PRECISION,
+        )  # fmt: skip
+        store_tile(open_rows(d_pooled_k, batch * parts + part, head), start, stop, dk)
+        store_tile(open_rows(d_pooled_v, batch * parts + part, head), start, stop, dv)
+        start = stop
+
+
+def grad_summaries(x: Operands, d_out: Tensor, statistics: Tensor) -> list[Tensor]:
+    """The gradients of the pooled keys and values, in float32."""
+    config = x.config("eva.grad_summaries")
+    batch, heads, length, _ = x.k.shape
+    if x.summaries == 0:
+        return [t.new_empty(batch, heads, 0, t.shape[3], dtype=torch.float32) for t in (x.k, x.v)]
+    slots = cdiv(x.summaries, config.resident)
+    wanted = _PROGRAMS_PER_PROCESSOR * _device.current_device().processors
+    parts = max(1, min(wanted // (slots * batch * heads), length // _LEAST_PART, _MOST_PARTS))
+    grads = [
+        pooled.new_empty(batch, parts, *pooled.shape[1:], dtype=torch.float32)
+        for pooled in (x.pooled_k, x.pooled_v)
+    ]
+    _eva_grad_summaries[(slots * parts * batch * heads,)](
+        *map(pointer_operand, (x.pooled_k, x.pooled_v)),
+        *streamed(config, x.q, d_out),
+        x.mask_operands and x.mask_operands[1],
+        *(pointer_operand(grad.flatten(0, 1)) for grad in grads),
+        statistics,
+        slots=slots,
+        parts=parts,
+        band=cdiv(wanted, slots * parts),
+        heads=heads,
+        **x.arguments(config),
+    )
+    return [grad.sum(1) if parts > 1 else grad[:, 0] for grad in grads]

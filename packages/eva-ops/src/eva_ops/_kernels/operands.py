@@ -1,0 +1,88 @@
+"""A problem's tensors in the form that the kernels take."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eva_ops._configs import TABLE
+from eva_ops._kernels.segments import count_slots
+from eva_ops._problems import Aggregation, Pooling
+from ops_common._configs import Config
+from ops_common._launch import (
+    ALIGNMENT,
+    aligned,
+    block_width,
+    dot_precision,
+    operand,
+    pointer_operand,
+)
+
+
+def aligned_pooling(p: Pooling) -> Pooling:
+    hidden = None if p.hidden is None else p.hidden.contiguous().view(torch.uint8)
+    k, v, mu, phi = map(aligned, (p.k, p.v, p.mu, p.phi))
+    return p._replace(k=k, v=v, mu=mu, phi=phi, hidden=hidden)
+
+
+def streamed(config: Config, *tensors: Tensor) -> list[Any]:
+    """Operands for a kernel's loop.
+
+    The backward loads its resident tiles through pointers: Triton waits for each descriptor load
+    outside a loop before it starts the next, which cost up to 5% on an H100.
+    """
+    return [operand(x, config.streamed, config.descriptors) for x in tensors]
+
+
+class Operands:
+    """What the four attention kernels have in common."""
+
+    def __init__(self, a: Aggregation) -> None:
+        q, k, v, pooled_k, pooled_v, window_mask, chunk_mask, bounds, scale, window, chunk = a
+        masks = window_mask, chunk_mask
+        self.q, self.k, self.v = aligned(q), aligned(k), aligned(v)
+        self.bounds, self.scale, self.window, self.chunk = bounds, scale, window, chunk
+        self.summaries = pooled_k.shape[2]
+        # A descriptor cannot be empty. These stand-ins are never read.
+        self.pooled_k = aligned(pooled_k) if self.summaries else self.k
+        self.pooled_v = aligned(pooled_v) if self.summaries else self.v
+        self.mask_operands: tuple[Any, ...] | None = None
+        if any(mask is not None for mask in masks):
+            self.mask_operands = tuple(self._mask_operand(mask) for mask in masks)
+
+    def _mask_operand(self, mask: Tensor | None) -> tuple[Any, ...]:
+        if mask is None or mask.shape[3] == 0:
+            # Loads past an operand's width give 0, which hides nothing.
+            return self.q.new_empty(ALIGNMENT, dtype=torch.uint8), 0, 0, 0, 0
+        return pointer_operand(aligned(mask.view(torch.uint8)))
+
+    def config(self, kernel: str) -> Config:
+        config = TABLE.lookup(kernel, self.q.itemsize, max(self.k.shape[3], self.v.shape[3]))
+        if self.mask_operands and config.stages > 2:
+            # The masks' tiles take the shared memory of a stage.
+            return dataclasses.replace(config, stages=2)
+        return config
+
+    def slots(self, tile: int) -> int:
+        return count_slots(self.q.shape[2], self.window, tile, packed=self.bounds is not None)
+
+    def streamed_keys(self, config: Config) -> list[Any]:
+        return streamed(config, self.k, self.v, self.pooled_k, self.pooled_v)
+
+    def arguments(self, config: Config) -> dict[str, Any]:
+        return {
+            "bounds": self.bounds,
+            "scale": self.scale,
+            "group": self.q.shape[1] // self.k.shape[1],
+            "length": self.q.shape[2],
+            "window": self.window,
+            "chunk": self.chunk,
+            "summaries": self.summaries,
+            "RESIDENT": config.resident,
+            "STREAMED": config.streamed,
+            "K": block_width(self.k.shape[3]),
+            "V": block_width(self.v.shape[3]),
+            "PRECISION": dot_precision(self.q.dtype),
+            **config.options,
+        }

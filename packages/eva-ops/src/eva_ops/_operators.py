@@ -1,0 +1,86 @@
+"""The operators under the public functions: what each returns, and the call to its backend.
+
+A backend module has one function for each, of the same name, which fills the outputs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import eva_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
+from eva_ops._problems import AGGREGATION, POOLING, Aggregation, Pooling
+from ops_common._backend import load_backend
+from ops_common._dtypes import accumulator
+from ops_common._library import define
+
+
+def _operator(
+    problem: type[Pooling | Aggregation], extras: str
+) -> Callable[[Callable[..., list[Tensor]]], Callable[..., list[Tensor]]]:
+    """Turn `allocate(problem, *extras)` into the operator `(backend, *problem, *extras)`."""
+    fields = len(problem._fields)
+
+    def decorate(allocate: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+        def outputs(backend: str, *args: Any) -> list[Tensor]:
+            return allocate(problem(*args[:fields]), *args[fields:])
+
+        def fill(results: list[Tensor], backend: str, *args: Any) -> None:
+            run = getattr(load_backend("eva_ops", backend, args[0]), allocate.__name__)
+            if args[0].numel() and results[0].numel():
+                run(results, problem(*args[:fields]), *args[fields:])
+            else:
+                for result in results:
+                    result.zero_()
+
+        parameters = f"str backend, {POOLING if problem is Pooling else AGGREGATION}{extras}"
+        return define(f"eva_{allocate.__name__}", parameters, outputs, fill)
+
+    return decorate
+
+
+def _like(x: Tensor, width: int | None = None) -> Tensor:
+    """A dense tensor with heads and time in `x`'s order, so that transposing back is free."""
+    order = (0, 2, 1, 3) if x.stride(1) < x.stride(2) else (0, 1, 2, 3)
+    shape = (*x.shape[:3], x.shape[3] if width is None else width)
+    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+
+
+@_operator(Pooling, ", SymInt summaries, bool save")
+def pool(p: Pooling, summaries: int, save: bool) -> list[Tensor]:
+    """The first `summaries` pooled keys and values, and with `save` what the backward needs."""
+    rows = (*p.k.shape[:2], summaries)
+    outputs = [x.new_empty(*rows, x.shape[3]) for x in (p.k, p.v)]
+    if save:
+        # In the layout of `_kernels.summarise`.
+        outputs += [p.mu.new_empty(*rows, (x.shape[3] + 31) // 16 * 16) for x in (p.k, p.v)]
+        outputs.append(p.mu.new_empty(*p.k.shape[:3], 2))
+    return outputs
+
+
+@_operator(Pooling, ", Tensor[] saved, Tensor[] d_pooled")
+def pool_backward(p: Pooling, saved: list[Tensor], d_pooled: list[Tensor]) -> list[Tensor]:
+    return [_like(p.k), _like(p.v), p.mu.new_empty(p.mu.shape), p.phi.new_empty(p.phi.shape)]
+
+
+@_operator(Aggregation, "")
+def aggregate(a: Aggregation) -> list[Tensor]:
+    """The output, and each query's log normaliser in the backend's own base."""
+    lse = a.q.new_empty(a.q.shape[:3], dtype=accumulator(a.q.dtype))
+    return [_like(a.q, a.v.shape[3]), lse]
+
+
+@_operator(Aggregation, ", Tensor out, Tensor lse, Tensor d_out")
+def aggregate_backward(a: Aggregation, *rest: Tensor) -> list[Tensor]:
+    return [_like(x) for x in a[:3]] + [x.new_empty(x.shape) for x in (a.pooled_k, a.pooled_v)]
+
+
+@_operator(
+    Aggregation, ", Tensor out, Tensor lse, Tensor d_out, Tensor mu, Tensor phi, Tensor[] saved"
+)
+def attention_backward(
+    a: Aggregation, out: Tensor, lse: Tensor, d_out: Tensor, mu: Tensor, phi: Tensor, saved: Any
+) -> list[Tensor]:
+    """`aggregate_backward` and `pool_backward` in one: dq, dk, dv, dμ and dφ."""
+    return [_like(x) for x in a[:3]] + [mu.new_empty(mu.shape), phi.new_empty(phi.shape)]

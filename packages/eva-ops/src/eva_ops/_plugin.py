@@ -1,0 +1,23 @@
+"""The registry's entry point. It must not import torch."""
+
+from opregistry import OpSpec, hookimpl
+
+_SUMMARIES = {
+    "eva_prep_kv": "Pool each chunk of keys and values into one EVA summary",
+    "eva_agg": "Attend to a causal window and to the summaries of earlier windows",
+    "eva_attention": "EVA attention as one fused op, with packed documents",
+}
+
+
+@hookimpl
+def opregistry_ops() -> list[OpSpec]:
+    return [
+        OpSpec(
+            name=name,
+            summary=summary,
+            target=f"eva_ops:{name}",
+            reference=f"eva_ops._reference:{name}",
+            example=f"eva_ops._examples:{name}",
+        )
+        for name, summary in _SUMMARIES.items()
+    ]

@@ -1,0 +1,52 @@
+"""The PyTorch backend. `_operators` says what each function fills."""
+
+from torch import Tensor
+
+from eva_ops._problems import Aggregation, Pooling
+from eva_ops._torch import attention, pooling
+from eva_ops._torch.quarantine import Quarantine
+
+
+def _write(outputs: list[Tensor], results: list[Tensor]) -> None:
+    for output, result in zip(outputs, results, strict=True):
+        output.copy_(result)
+
+
+def pool(outputs: list[Tensor], p: Pooling, summaries: int, save: bool) -> None:
+    _write(outputs, pooling.forward(p, summaries))
+
+
+def pool_backward(
+    outputs: list[Tensor], p: Pooling, saved: list[Tensor], d_pooled: list[Tensor]
+) -> None:
+    _write(outputs, pooling.backward(p, *d_pooled))
+
+
+def aggregate(outputs: list[Tensor], a: Aggregation) -> None:
+    quarantine = Quarantine(a)
+    out, lse = attention.forward(quarantine.clean_problem)
+    _write(outputs, [quarantine.mark(out), lse])
+
+
+def aggregate_backward(
+    outputs: list[Tensor], a: Aggregation, out: Tensor, lse: Tensor, d_out: Tensor
+) -> None:
+    _write(outputs, attention.backward(a, out, lse, d_out))
+
+
+def attention_backward(
+    outputs: list[Tensor],
+    a: Aggregation,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    mu: Tensor,
+    phi: Tensor,
+    saved: list[Tensor],
+) -> None:
+    quarantine = Quarantine(a)
+    out, d_out = quarantine.admit(out), quarantine.admit(d_out)
+    dq, dk, dv, x, y = attention.backward(quarantine.clean_problem, out, lse, d_out)
+    p = Pooling(a.k, a.v, mu, phi, None, a.bounds, a.scale, a.window, a.chunk)
+    pool_dk, pool_dv, d_mu, d_phi = pooling.backward(p, x, y)
+    _write(outputs, [*map(quarantine.mark, (dq, dk + pool_dk, dv + pool_dv)), d_mu, d_phi])

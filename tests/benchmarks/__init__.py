@@ -1,0 +1,1 @@
+"""Times our ops and their peers on one GPU: `python -m tests.benchmarks`."""

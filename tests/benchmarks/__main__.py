@@ -1,0 +1,123 @@
+"""Time our ops and their peers on this GPU, with accuracy, peak memory and the hardware floor."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import json
+import multiprocessing
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from tqdm import tqdm
+
+from tests.benchmarks import eva, measure
+
+CONTENDERS: dict[str, measure.Contender] = {
+    "eva_attention": eva.fused,
+    "eva_prep_kv+eva_agg": eva.composed,
+    "FlexAttention": eva.flex,
+}
+
+Results = dict[tuple[str, str], dict[str, Any]]
+
+
+def run(rows: list[str], contenders: dict[str, measure.Contender]) -> Results:
+    """A contender that fails gets its error as its result, and the rest go on."""
+    results: Results = {(row, name): {} for row in rows for name in contenders}
+    spawn = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        workers, warming = {}, {}
+        for key in results:
+            cache = stack.enter_context(tempfile.TemporaryDirectory())
+            workers[key] = stack.enter_context(ProcessPoolExecutor(1, spawn))
+            job = workers[key].submit(measure.warm_up, eva.ROWS[key[0]], contenders[key[1]], cache)
+            warming[job] = key
+
+        def record(key: tuple[str, str], job: Any) -> None:
+            results[key] |= {"failure": repr(job.exception())} if job.exception() else job.result()
+
+        for job in tqdm(as_completed(warming), "compiling", total=len(warming)):
+            record(warming[job], job)
+        for key in tqdm(results, "timing"):
+            if "failure" not in results[key]:
+                record(key, workers[key].submit(measure.time_prepared))
+    return results
+
+
+def floor(row: eva.Row, ceilings: dict[str, float]) -> dict[str, float]:
+    return {
+        f"{part}_ms": max(flops / ceilings["flops_per_ms"], size / ceilings["bytes_per_ms"])
+        for part, (flops, size) in row.work().items()
+    }
+
+
+def table(report: dict[str, Any]) -> str:
+    lines = [
+        "| row | | forward, ms | with backward, ms | peak, MiB | first call, s "
+        "| output error | worst gradient error |",
+        "| --- " * 8 + "|",
+    ]
+    for name, row in report["rows"].items():
+        cells = [["floor", *(f"{ms:.2f}" for ms in row["floor"].values()), "", "", "", ""]]
+        for contender, r in row["results"].items():
+            if "failure" in r:
+                cells.append([contender, f"failed: {r['failure']}"])
+                continue
+            out, *grads = r["errors"].values()
+            worst = torch.tensor(grads).max()  # unlike `max`, it keeps a NaN
+            times = [f"{min(r[part]):.2f}" for part in ("forward_ms", "training_ms")]
+            costs = [f"{r['peak_mib']:,.0f}", f"{r['first_call_s']:.0f}"]
+            cells.append([contender, *times, *costs, f"{out:.1e}", f"{worst:.1e}"])
+        lines += [f"| {' | '.join([name, *line])} |" for line in cells]
+    return "\n".join(lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=eva.ROWS, default=list(eva.ROWS))
+    parser.add_argument("--no-peers", action="store_true", help="leave out FlexAttention")
+    parser.add_argument(
+        "--upstream", type=Path, help=f"a folder with EvaByte's {' and '.join(eva.UPSTREAM_FILES)}"
+    )
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="file to write")
+    args = parser.parse_args()
+
+    contenders = {n: c for n, c in CONTENDERS.items() if not (args.no_peers and c is eva.flex)}
+    if args.upstream:
+        for name in eva.UPSTREAM_FILES:
+            if not (args.upstream / name).is_file():
+                parser.error(f"--upstream must hold {name}, got {args.upstream}")
+        contenders["EvaByte"] = functools.partial(eva.upstream, folder=args.upstream)
+    if args.json.is_dir() or not args.json.parent.is_dir():
+        parser.error(f"--json must be a file in an existing folder, got {args.json}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+
+    results, ceilings = run(args.rows, contenders), measure.ceilings()
+    report = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "ceilings": ceilings,
+        "rows": {
+            row: {
+                "shape": dataclasses.asdict(eva.ROWS[row]),
+                "floor": floor(eva.ROWS[row], ceilings),
+                "results": {name: results[row, name] for name in contenders},
+            }
+            for row in args.rows
+        },
+    }
+    args.json.write_text(json.dumps(report, indent=1) + "\n")
+    print(table(report))
+    return int(any("failure" in result for result in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

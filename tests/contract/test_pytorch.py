@@ -1,0 +1,145 @@
+"""Living inside PyTorch: determinism, compilation, checkpointing and CUDA graphs."""
+
+import functools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+from ops_common.testing._accuracy import differentiate, tensors
+from ops_common.testing._offline import CARDS, compiling_for
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(op, **options):
+    return torch.compile(lambda **arguments: op.call(**arguments), fullgraph=True, **options)
+
+
+def offsets(op, *values):
+    return torch.tensor(values, dtype=torch.int32, device=op.device)
+
+
+def test_auto_is_triton_on_a_gpu_and_torch_elsewhere(torch_op, same_bits):
+    arguments = torch_op.example(torch.bfloat16).arguments
+    backend = "triton" if torch_op.device == "cuda" else "torch"
+    expected = differentiate(torch_op.function, {**arguments, "backend": backend})
+    same_bits(differentiate(torch_op.function, arguments), expected)
+
+
+def test_the_same_call_gives_the_same_bits(op, same_bits):
+    torch.use_deterministic_algorithms(False)
+    sizes = {"batch": 2, "length": 5000, "heads": 4} if op.device == "cuda" else {"length": 60}
+    example = op.example(torch.bfloat16, group=2, **sizes)
+    same_bits(op.run(example), op.run(example))
+
+
+def test_inference_mode(op, same_bits):
+    example = op.example(torch.bfloat16, length=60)
+    with torch.inference_mode():
+        output = tensors(op.call(**example.arguments))[0]
+    same_bits(output, op.run(example)["output0"])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(op, reentrant, same_bits):
+    example = op.example(length=60)
+
+    def gradients(wrap):
+        leaves = {name: x.clone().requires_grad_() for name, x in example.floats.items()}
+
+        def loss(*values):
+            arguments = example.replace(**dict(zip(leaves, values, strict=True))).arguments
+            return sum(x.square().sum() for x in tensors(op.call(**arguments)))
+
+        wrap(loss, *leaves.values()).backward()
+        return [x.grad for x in leaves.values()]
+
+    recomputed = gradients(functools.partial(checkpoint, use_reentrant=reentrant))
+    same_bits(recomputed, gradients(lambda f, *values: f(*values)))
+
+
+def test_compiles_once_for_all_lengths(op, same_bits):
+    counter = CompileCounterWithBackend("aot_eager")
+    function = compiled(op, backend=counter, dynamic=True)
+    for length in (101, 70, 155):
+        example = op.example(length=length)
+        same_bits(differentiate(function, example.arguments), op.run(example))
+    assert counter.frame_count == 1
+
+
+def test_compiles_with_one_tensor_given_twice(torch_op, same_bits):
+    example = torch_op.example(length=60)
+    v = example.arguments["v"]
+    twins = [name for name, x in example.operands.items() if x.shape == v.shape]
+
+    def call(v):
+        return torch_op.call(**{**example.arguments, **dict.fromkeys(twins, v)})
+
+    function = torch.compile(call, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(differentiate(function, {"v": v}), differentiate(call, {"v": v}))
+
+
+def test_compiles_with_offsets(packed_op, same_bits):
+    function = compiled(packed_op, backend="aot_eager")
+    for middle in (10, 55):
+        example = packed_op.example(length=70).replace(cu_seqlens=offsets(packed_op, 0, middle, 70))
+        same_bits(differentiate(function, example.arguments), packed_op.run(example))
+
+
+@pytest.mark.gpu
+def test_compiles_with_inductor(triton_op, same_bits):
+    function = compiled(triton_op, dynamic=True)
+    for length in (101, 155):
+        example = triton_op.example(torch.bfloat16, length=length, heads=2)
+        same_bits(differentiate(function, example.arguments), triton_op.run(example))
+
+
+def capture(op, example):
+    """A CUDA graph of the forward and backward, which fails if either waits for the GPU."""
+    torch.use_deterministic_algorithms(False)
+    run = functools.partial(op.run, example, incoming=lambda i, x: x.detach().cos())
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run()
+    return graph, results, run
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_with_other_values(op, same_bits):
+    example = op.example(torch.bfloat16, length=200)
+    graph, results, run = capture(op, example)
+    for name, x in op.example(torch.bfloat16, length=200, seed=1).floats.items():
+        example.arguments[name].copy_(x)
+    graph.replay()
+    same_bits(results, run())
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_with_other_offsets(packed_op, same_bits):
+    example = packed_op.example(torch.bfloat16, length=300)
+    example = example.replace(cu_seqlens=offsets(packed_op, 0, 100, 200, 300))
+    graph, results, run = capture(packed_op, example)
+    example.arguments["cu_seqlens"].copy_(offsets(packed_op, 0, 3, 3, 277))
+    graph.replay()
+    same_bits(results, run())
+
+
+@pytest.mark.offline
+def test_new_lengths_compile_no_new_kernels(triton_op):
+    triton_op.device = "cpu"
+
+    def kernels_for(lengths):
+        with compiling_for(CARDS[2]) as kernels:
+            for length in lengths:
+                triton_op.run(triton_op.example(torch.bfloat16, length=length, heads=2, key=24))
+        return {kernel.hash for kernel in kernels}
+
+    first = kernels_for([100])
+    assert first
+    assert kernels_for([1, 2, 15, 16, 17, 48, 64, 128, *range(131, 4000, 333)]) == first

@@ -1,0 +1,148 @@
+"""Any length, head size and memory layout."""
+
+import pytest
+import torch
+
+from ops_common.testing._accuracy import cotangent, measure, require, tensors
+
+
+@pytest.mark.parametrize("length", [1, 2, 47, 48, 49, 129])
+def test_lengths(op, length):
+    op.check(op.example(length=length))
+
+
+@pytest.mark.parametrize("empty", ["length", "batch", "heads"])
+def test_empty_input(op, empty):
+    example = op.example(**{empty: 0})
+    results = op.run(example)
+    expected = tensors(op.reference(**example.arguments))
+    assert [results[f"output{i}"].shape for i in range(len(expected))] == [
+        x.shape for x in expected
+    ]
+    for name, x in example.floats.items():
+        assert results[f"d{name}"].shape == x.shape
+        assert not results[f"d{name}"].any()
+
+
+def test_head_counts(op):
+    op.check(op.example(torch.bfloat16, length=52, heads=3, group=3))
+
+
+def among_nans(x, gap):
+    """A copy of `x` with NaN before it, after it, and in `gap` elements after each row."""
+    rows = x.new_full((x.numel() // x.shape[-1] + 32, x.shape[-1] + gap), torch.nan)
+    return rows[16:-16, : x.shape[-1]].view(x.shape).copy_(x)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "gap"),
+    [(24, 60, 0), (60, 24, 4), (100, 100, 0), (96, 192, 16), (256, 256, 0)],
+)
+def test_head_sizes_with_nan_all_around(op, key, value, gap):
+    example = op.example(torch.bfloat16, length=70, key=key, value=value)
+    op.check(example.replace(**{n: among_nans(x, gap) for n, x in example.floats.items()}))
+
+
+def test_head_size_one(op):
+    op.check(op.example(length=70, key=1, value=1))
+
+
+def reversed_axes(x):
+    order = list(reversed(range(x.dim())))
+    return x.permute(order).contiguous().permute(order)
+
+
+def middle_axes_swapped(x):
+    return x.transpose(1, 2).contiguous().transpose(1, 2) if x.dim() > 3 else x
+
+
+def sliced_from_a_projection(x):
+    return torch.cat([x, x, x], -1)[..., x.shape[-1] : 2 * x.shape[-1]]
+
+
+def misaligned(x):
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+
+def expanded_in_front(x):
+    return x[:1].expand(x.shape)
+
+
+def expanded_on_axis_1(x):
+    return x[:, :1].expand(x.shape) if x.dim() > 2 else x
+
+
+@pytest.mark.parametrize(
+    "lay_out",
+    [
+        reversed_axes,
+        middle_axes_swapped,
+        sliced_from_a_projection,
+        misaligned,
+        expanded_in_front,
+        expanded_on_axis_1,
+    ],
+)
+def test_strides_change_no_result_and_no_input(op, lay_out, same_bits):
+    example = op.example(torch.bfloat16, batch=2, length=52, heads=2)
+    strided = {n: lay_out(x) for n, x in example.arguments.items() if torch.is_tensor(x)}
+    dense = {name: x.clone(memory_format=torch.contiguous_format) for name, x in strided.items()}
+    results = op.run(example.replace(**strided), incoming=lambda i, x: lay_out(cotangent(i, x)))
+    same_bits(strided, dense)
+    expected = op.run(
+        example.replace(**dense), incoming=lambda i, x: lay_out(cotangent(i, x)).contiguous()
+    )
+    torch.testing.assert_close(results, expected)
+
+
+def test_the_gradient_of_a_sum(op, same_bits):
+    """Its incoming gradient is one element with all strides zero."""
+    example = op.example(length=60)
+    results = op.run(example, incoming=lambda i, x: x.new_ones(()).expand(x.shape))
+    same_bits(results, op.run(example, incoming=lambda i, x: torch.ones_like(x)))
+
+
+def test_one_input_alone_may_need_a_gradient(op):
+    example = op.example(length=60)
+    v = example.arguments["v"].clone().requires_grad_()
+    outputs = tensors(op.call(**example.replace(v=v).arguments))
+    sum((x * cotangent(i, x)).sum() for i, x in enumerate(outputs)).backward()
+    require(measure(op.run(example) | {"dv": v.grad}, op.reference, example))
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"batch": 130, "length": 4096, "heads": 32, "key": 128, "value": 128},
+        {"batch": 2050, "length": 100, "heads": 32},
+        {"batch": 2, "length": 2**20, "key": 64, "value": 64},
+    ],
+    ids=["over_2^31_elements", "over_65535_heads", "2^20_tokens"],
+)
+def test_the_last_row_of_a_huge_call_equals_that_row_alone(triton_op, sizes, same_bits):
+    torch.cuda.empty_cache()
+    example = triton_op.example(torch.bfloat16, **sizes)
+    batched = [name for name in example.axes if example.arguments[name] is not None]
+    alone = example.replace(**{name: example.arguments[name][-1:] for name in batched})
+
+    def incoming(index, x):
+        return cotangent(index, x[-1:]).expand(x.shape)
+
+    results, expected = (triton_op.run(x, incoming=incoming) for x in (example, alone))
+    same_bits(results["output0"][-1:], expected["output0"])
+    for name in set(batched) & set(example.floats):
+        # A small batch may split a sum over more programs, which changes its rounding.
+        torch.testing.assert_close(results[f"d{name}"][-1:], expected[f"d{name}"], **LAST_BIT)
+
+
+LAST_BIT = {"rtol": 2**-7, "atol": 2**-9}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_another_gpu(op):
+    op.device = "cuda:1"
+    op.check(op.example(torch.bfloat16))
+    assert torch.cuda.current_device() == 0

@@ -1,0 +1,124 @@
+"""Every way to install, each into a new environment outside the checkout.
+
+The environments borrow torch and the other dependencies from the one that runs the tests, which
+must not hold our packages. `nox -s install` sets that up.
+"""
+
+import email
+import itertools
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.install
+
+ROOT = Path(__file__).parents[1]
+OP_PACKAGES = sorted(path.name for path in (ROOT / "packages").iterdir())
+EVA_OPS = ["eva_agg", "eva_attention", "eva_prep_kv"]
+
+
+def run(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder)
+        (self.site,) = folder.glob("lib/*/site-packages")
+        (self.site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    def python(self, *args):
+        return run(self.folder / "bin/python", *args, cwd=self.folder)
+
+    def install(self, *args):
+        self.python("-m", "pip", "install", *args)
+
+    def distributions(self):
+        return {p.name.split("-")[0].replace("_", "-") for p in self.site.glob("*.dist-info")}
+
+    def ops(self):
+        return [line.split()[0] for line in self.python("-m", "opregistry", "list").splitlines()]
+
+    def assert_has_eva_alone(self):
+        assert self.distributions() == {"eva-ops", "ops-common"}
+        assert self.ops() == EVA_OPS
+        assert "3 of 3 ops passed" in self.python("-m", "opregistry", "check")
+
+
+@pytest.fixture
+def environment(tmp_path):
+    return Environment(tmp_path / "environment")
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory):
+    """The working tree, uncommitted changes too, as a git repository of its own."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for command in ["init"], ["add", "."], [*identity, "commit", "-m", "Test"]:
+        run("git", *command, cwd=folder)
+    return folder
+
+
+def test_from_wheels(environment, checkout, tmp_path):
+    """`build` makes each wheel from its sdist, so this proves the sdists too."""
+    dist = tmp_path / "dist"
+    for package in [".", "common", *(f"packages/{name}" for name in OP_PACKAGES)]:
+        run(sys.executable, "-m", "build", "--outdir", dist, package, cwd=checkout)
+    wheels = [zipfile.ZipFile(path) for path in dist.glob("*.whl")]
+    for a, b in itertools.combinations(wheels, 2):
+        assert not set(a.namelist()) & set(b.namelist())
+    for wheel in wheels:
+        (name,) = (name for name in wheel.namelist() if name.endswith("/METADATA"))
+        requirements = email.message_from_bytes(wheel.read(name)).get_all("Requires-Dist")
+        assert not any("@" in requirement for requirement in requirements)
+
+    environment.install("--no-index", "--find-links", dist, "eva-ops")
+    environment.assert_has_eva_alone()
+    environment.install("--no-index", "--find-links", dist, "seqops")
+    assert environment.distributions() == {"seqops", "ops-common", *OP_PACKAGES}
+
+
+def test_from_a_path(environment, checkout):
+    environment.install(checkout / "packages/eva-ops")
+    environment.assert_has_eva_alone()
+
+
+def test_from_a_git_url(environment, checkout):
+    environment.install(f"git+{checkout.as_uri()}#subdirectory=packages/eva-ops")
+    environment.assert_has_eva_alone()
+    (metadata,) = environment.site.glob("eva_ops-*/METADATA")
+    assert f"ops-common @ git+file://localhost{checkout}@" in metadata.read_text()
+
+
+@pytest.mark.parametrize("source", ["{}", "git+file://{}"], ids=["path", "git"])
+def test_the_root_installs_everything(environment, checkout, source):
+    environment.install(source.format(checkout))
+    assert environment.distributions() == {"seqops", "ops-common", *OP_PACKAGES}
+    assert set(environment.ops()) >= set(EVA_OPS)
+
+
+def test_a_third_partys_plugin(environment, checkout):
+    environment.install(checkout / "packages/eva-ops")
+    environment.install(checkout / "docs/examples/plugin")
+    assert environment.ops() == [*EVA_OPS, "running_mean"]
+    assert "1 of 1 ops passed" in environment.python("-m", "opregistry", "check", "running_mean")
+    inherited = checkout / "tests/contract/test_types.py::test_accurate"
+    report = environment.python("-m", "pytest", inherited, "-k", "running_mean and torch")
+    assert "3 passed" in report
+
+    (environment.site / "mean_ops/plugin.py").write_text("import no_such_module")
+    assert environment.ops() == EVA_OPS
