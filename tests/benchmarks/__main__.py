@@ -8,7 +8,8 @@ import json
 import multiprocessing
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor, as_completed
+import time
+from multiprocessing.pool import AsyncResult
 from pathlib import Path
 from typing import Any
 
@@ -27,26 +28,30 @@ CONTENDERS: dict[str, measure.Contender] = {
 Results = dict[tuple[str, str], dict[str, Any]]
 
 
-def run(rows: list[str], contenders: dict[str, measure.Contender]) -> Results:
-    """A contender that fails gets its error as its result, and the rest go on."""
+def run(rows: list[str], contenders: dict[str, measure.Contender], timeout: float) -> Results:
+    """A contender that fails or stalls gets that as its result, and the rest go on."""
     results: Results = {(row, name): {} for row in rows for name in contenders}
-    spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         workers, warming = {}, {}
-        for key in results:
+        for row, name in results:
             cache = stack.enter_context(tempfile.TemporaryDirectory())
-            workers[key] = stack.enter_context(ProcessPoolExecutor(1, spawn))
-            job = workers[key].submit(measure.warm_up, eva.ROWS[key[0]], contenders[key[1]], cache)
-            warming[job] = key
+            workers[row, name] = stack.enter_context(multiprocessing.get_context("spawn").Pool(1))
+            job = eva.ROWS[row], contenders[name], cache
+            warming[row, name] = workers[row, name].apply_async(measure.warm_up, job)
 
-        def record(key: tuple[str, str], job: Any) -> None:
-            results[key] |= {"failure": repr(job.exception())} if job.exception() else job.result()
+        def record(key: tuple[str, str], job: AsyncResult[Any], seconds: float) -> None:
+            try:
+                results[key] |= job.get(max(seconds, 0))
+            except Exception as error:
+                results[key]["failure"] = repr(error)
+                workers[key].terminate()
 
-        for job in tqdm(as_completed(warming), "compiling", total=len(warming)):
-            record(warming[job], job)
+        deadline = time.monotonic() + timeout
+        for key in tqdm(results, "compiling"):
+            record(key, warming[key], deadline - time.monotonic())
         for key in tqdm(results, "timing"):
             if "failure" not in results[key]:
-                record(key, workers[key].submit(measure.time_prepared))
+                record(key, workers[key].apply_async(measure.time_prepared), timeout)
     return results
 
 
@@ -86,6 +91,7 @@ def main() -> int:
         "--upstream", type=Path, help=f"a folder with EvaByte's {' and '.join(eva.UPSTREAM_FILES)}"
     )
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="file to write")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds allowed to compile")
     args = parser.parse_args()
 
     contenders = {n: c for n, c in CONTENDERS.items() if not (args.no_peers and c is eva.flex)}
@@ -99,7 +105,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU, and PyTorch finds none")
 
-    results, ceilings = run(args.rows, contenders), measure.ceilings()
+    results, ceilings = run(args.rows, contenders, args.timeout), measure.ceilings()
     report = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,

@@ -123,15 +123,18 @@ def flex(row: Row, inputs: dict[str, Tensor]) -> Call:
         hidden = _dense_masks(row, q.device)[0]
         pooled = eva_prep_kv(k, v, mu, phi, hidden, None, row.chunk, backend="torch")
         keys, values = (torch.cat(x, 2).requires_grad_() for x in zip(pooled, (k, v), strict=True))
-    summaries, ids = pooled[0].shape[2], row.doc_ids(q.device)[0]
-    owner = torch.cat([ids[row.chunk - 1 :: row.chunk], ids])
+    summaries, ids = pooled[0].shape[2], row.doc_ids(q.device)[0].contiguous()
+    starts = torch.searchsorted(ids, ids, out_int32=True)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         first, token = query // row.window * row.window, key - summaries
-        seen: Tensor = (key < first // row.chunk) | ((token >= first) & (token <= query))
-        return seen & (ids[query] == owner[key]) if row.document_ends else seen
+        if not row.document_ends:
+            return (key < first // row.chunk) | ((token >= first) & (token <= query))
+        start = starts[query]
+        summary = (key < first // row.chunk) & (key >= start // row.chunk)
+        return summary | ((token >= first) & (token >= start) & (token <= query))
 
-    blocks = torch.compile(create_block_mask)(sees, None, None, row.length, len(owner), q.device)
+    blocks = create_block_mask(sees, None, None, row.length, keys.shape[2], q.device)
     attend: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     leaves = {"q": q, "keys": keys, "values": values}
     return Call(lambda: attend(q, keys, values, block_mask=blocks), leaves)

@@ -13,7 +13,7 @@ from ops_common.testing._accuracy import relative_error
 from tests.benchmarks import eva
 
 # A busy H100 reaches its power limit and slows by up to 13%, so each timing starts rested.
-_REST_SECONDS = 1.0
+_REST_SECONDS = 0.5
 _CHECKED_HEADS = 2
 
 Contender = Callable[[eva.Row, dict[str, Tensor]], eva.Call]

@@ -35,6 +35,22 @@ def open_rows(operand: Value, batch: tl.tensor, head: tl.tensor) -> Value:
 
 
 @triton.jit
+def either(condition: tl.tensor, a: Value, b: Value) -> Value:
+    """The opened rows `a` if `condition`, else `b`, so that one loop can read two tensors."""
+    if isinstance(a[0], tl.tensor_descriptor):
+        chosen = a if condition else b
+    else:
+        # Triton 3.6 crashes for AMD cards on a choice between pointers, so choose a number.
+        address = tl.where(condition, a.base.to(tl.int64), b.base.to(tl.int64))
+        chosen = Rows(
+            tl.multiple_of(address.to(a.base.dtype), 16),
+            tl.where(condition, a.stride, b.stride),
+            tl.where(condition, a.width, b.width),
+        )
+    return chosen
+
+
+@triton.jit
 def _addresses(rows: Rows, index: tl.tensor, column: Value, COLS: tl.constexpr) -> Value:
     cols = column + tl.arange(0, COLS)[None, :]
     return rows.base + index[:, None] * rows.stride + cols, cols < rows.width

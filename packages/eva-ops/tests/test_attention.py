@@ -147,7 +147,8 @@ def test_the_torch_backend_saves_memory_linear_in_the_length(example):
     group=st.integers(1, 2),
 )
 def test_any_layout(check, example, device, chunk, per_window, runs, packing, group):
-    runs = [*runs, (1, 2)]
+    # With only a query or two that see a second key, dq and dk can cancel to almost nothing.
+    runs = [*runs, (1, 8)]
     offsets = torch.tensor([0] + [count for _, count in runs]).cumsum(0)
     call = example("eva_attention", length=int(offsets[-1]), group=group)
     layouts = {"doc_ids": ids(device, runs), "cu_seqlens": offsets}

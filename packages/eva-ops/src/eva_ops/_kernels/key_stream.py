@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from eva_ops._kernels.segments import Segment
-from ops_common._tile import Value, gather_rows
+from ops_common._tile import Value, either, gather_rows
 
 
 class Run(NamedTuple):
@@ -52,12 +52,11 @@ def locate_keys(
     step: tl.tensor, run: Run, segment: Segment, tokens: Value, pooled: Value, TILE: tl.constexpr
 ) -> Value:
     """The keys and values that one step reads, its first row in them, and their range's end."""
-    if step < run.summary_tiles:
-        source, first, stop = pooled, run.summary_start + step * TILE, segment.summary_stop
-    else:
-        first = run.token_start + (step - run.summary_tiles) * TILE
-        source, stop = tokens, segment.stop
-    return source[0], source[1], first, stop
+    early = step < run.summary_tiles
+    first = tl.where(early, run.summary_start, run.token_start - run.summary_tiles * TILE)
+    stop = tl.where(early, segment.summary_stop, segment.stop)
+    keys, values = either(early, pooled[0], tokens[0]), either(early, pooled[1], tokens[1])
+    return keys, values, first + step * TILE, stop
 
 
 @triton.jit
@@ -75,10 +74,7 @@ def visible_keys(
     count = tl.where(pooled, segment.summary_stop, queries + 1) - first
     visible = tl.arange(0, TILE)[None, :] < count[:, None]
     if masks is not None:
-        if pooled:
-            mask, column = masks[1], first
-        else:
-            mask, column = masks[0], first - segment.start
-        column = tl.multiple_of(column, TILE)
+        mask = either(pooled, masks[1], masks[0])
+        column = tl.multiple_of(first - tl.where(pooled, 0, segment.start), TILE)
         visible &= gather_rows(mask, queries, queries < segment.stop, TILE, column) == 0
     return visible
