@@ -38,7 +38,9 @@ def open_rows(operand: Value, batch: tl.tensor, head: tl.tensor) -> Value:
 def either(condition: tl.tensor, a: Value, b: Value) -> Value:
     """The opened rows `a` if `condition`, else `b`, so that one loop can read two tensors."""
     if isinstance(a[0], tl.tensor_descriptor):
-        chosen = a if condition else b
+        chosen = b
+        if condition:
+            chosen = a
     else:
         # Triton 3.6 crashes for AMD cards on a choice between pointers, so choose a number.
         address = tl.where(condition, a.base.to(tl.int64), b.base.to(tl.int64))
