@@ -86,7 +86,13 @@ def _dense_masks(row: Row, device: torch.device) -> list[Any]:
     of_chunk = ids[row.chunk - 1 :: row.chunk]
     of_window = ids.view(-1, row.window).repeat_interleave(row.window, dim=0)
     owners = of_chunk.repeat_interleave(row.chunk)[:, None], of_window, of_chunk
-    return [(ids[:, None] != owner).expand(row.batch, 1, -1, -1) for owner in owners]
+    hidden, window_mask, chunk_mask = (ids[:, None] != owner for owner in owners)
+    # EvaByte's kernels leave causality to the masks.
+    query = torch.arange(row.length, device=device)[:, None]
+    window_mask |= torch.arange(row.window, device=device) > query % row.window
+    earlier = query // row.window * row.window // row.chunk
+    chunk_mask |= torch.arange(len(of_chunk), device=device) >= earlier
+    return [x.expand(row.batch, 1, -1, -1) for x in (hidden, window_mask, chunk_mask)]
 
 
 def composed(

@@ -61,7 +61,7 @@ def test_compiles_within_shared_memory(card, itemsize, width, variant):
         for name, call in cases:
             differentiate(getattr(eva_ops, name), call.replace(backend="triton").arguments)
     launched = {kernel.name.replace("_eva_", "eva.") for kernel in kernels}
-    assert launched == set(TABLE.tier(card).entries[itemsize, width])
+    assert launched == set(TABLE.tier(card).entries[itemsize, width]) - {"eva.dense_masks"}
     used = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
     assert [(name, size) for name, size in used if size > card.shared_memory] == []
 

@@ -20,6 +20,8 @@ def _entry(
         "eva.grad_q": grad_q,
         "eva.grad_kv": grad_kv,
         "eva.grad_summaries": grad_summaries or grad_kv,
+        # All four use this with dense masks, whose tiles need shared memory and registers too.
+        "eva.dense_masks": grad_kv,
     }
     return {
         **{name: dataclasses.replace(c, descriptors=descriptors) for name, c in attention.items()},

@@ -1,6 +1,5 @@
 """A problem's tensors in the form that the kernels take."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -58,11 +57,8 @@ class Operands:
         return pointer_operand(aligned(mask.view(torch.uint8)))
 
     def config(self, kernel: str) -> Config:
-        config = TABLE.lookup(kernel, self.q.itemsize, max(self.k.shape[3], self.v.shape[3]))
-        if self.mask_operands and config.stages > 2:
-            # The masks' tiles take the shared memory of a stage.
-            return dataclasses.replace(config, stages=2)
-        return config
+        name = "eva.dense_masks" if self.mask_operands else kernel
+        return TABLE.lookup(name, self.q.itemsize, max(self.k.shape[3], self.v.shape[3]))
 
     def slots(self, tile: int) -> int:
         return count_slots(self.q.shape[2], self.window, tile, packed=self.bounds is not None)
