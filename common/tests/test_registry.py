@@ -165,6 +165,7 @@ def test_info(command):
         ("v * torch.nan", 1, "nan ABOVE"),
         ("2 * v[None]", 1, "inf ABOVE"),
         ("1 / 0", 1, "ZeroDivisionError"),
+        ("__import__('sys').exit(0)", 1, "SystemExit"),
     ],
 )
 def test_check_fails_on_any_miss(install, command, body, status, sign):

@@ -1,6 +1,7 @@
 """Living inside PyTorch: determinism, compilation, checkpointing and CUDA graphs."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -36,6 +37,21 @@ def test_the_same_call_gives_the_same_bits(op, same_bits):
     sizes = {"batch": 2, "length": 5000, "heads": 4} if op.device == "cuda" else {"length": 60}
     example = op.example(torch.bfloat16, group=2, **sizes)
     same_bits(op.run(example), op.run(example))
+
+
+def test_a_second_derivative_is_refused(op):
+    example = op.example(length=8)
+    v = example.arguments["v"].requires_grad_()
+    loss = sum(x.sum() for x in tensors(op.call(**example.arguments)))
+    with pytest.raises(NotImplementedError, match="create_graph"):
+        torch.autograd.grad(loss, v, create_graph=True)
+
+
+def test_a_call_from_a_new_thread(op, same_bits):
+    example = op.example(torch.bfloat16, length=32)
+    expected = op.call(**example.arguments)
+    with ThreadPoolExecutor(1) as thread:
+        same_bits(thread.submit(op.call, **example.arguments).result(), expected)
 
 
 def test_inference_mode(op, same_bits):
@@ -128,6 +144,14 @@ def test_a_cuda_graph_replays_with_other_offsets(packed_op, same_bits):
     example.arguments["cu_seqlens"].copy_(offsets(packed_op, 0, 3, 3, 277))
     graph.replay()
     same_bits(results, run())
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_cuda_graph_refuses_offsets_on_the_cpu(packed_op):
+    example = packed_op.example().replace(cu_seqlens=torch.tensor([0, 100]))
+    with pytest.raises(ValueError, match=r"cu_seqlens.*CUDA graph"):
+        capture(packed_op, example)
 
 
 @pytest.mark.offline

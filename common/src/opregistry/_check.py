@@ -41,7 +41,7 @@ def check(names: list[str], dtype_name: str | None) -> bool:
     for name in names:
         try:
             passed += _check_one(name, dtype, "cuda" if gpu else "cpu")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             print(f"{name}: FAILED, {type(error).__name__}: {error}")
     print(f"{passed} of {len(names)} ops passed")
     return passed == len(names)

@@ -72,7 +72,7 @@ def get(name: str) -> Callable[..., Any]:
     target = spec(name).target
     try:
         return pkgutil.resolve_name(target)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         provider = installed().offers[name][0][0]
         raise ImportError(f"the op {name!r} of {provider} failed to load: {error}") from error
 

@@ -44,4 +44,7 @@ def load_backend(package: str, backend: str, operand: Tensor) -> ModuleType:
             f"backend='triton' needs GPU tensors, got tensors on {operand.device}; "
             "pass backend='torch', or set TRITON_INTERPRET=1 before starting Python"
         )
+    if operand.is_cuda:
+        # A new thread has no CUDA context until this, and Triton's descriptors need one.
+        torch.cuda.set_device(operand.device)
     return importlib.import_module(f"{package}._kernels")

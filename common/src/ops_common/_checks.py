@@ -16,10 +16,9 @@ MAX_LENGTH = 2**30 - 1
 FLOAT = ("a float type", (torch.bfloat16, torch.float16, torch.float32, torch.float64))
 BOOL = ("type bool", (torch.bool,))
 OFFSETS = ("type int32 or int64", (torch.int32, torch.int64))
-IDS = (
-    "an integer or bool type",
-    (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-)
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
+_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+IDS = ("an integer or bool type", (torch.bool, *_SIGNED, *_UNSIGNED))
 
 
 def check_type(

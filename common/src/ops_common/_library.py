@@ -28,3 +28,9 @@ def define(
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"seqops::{name}", allocate, lib=_LIBRARY)
     return getattr(torch.ops.seqops, name).default
+
+
+def refuse_second_derivative() -> None:
+    """Call first in a backward. `once_differentiable` lets a gradient penalty be silently zero."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("this op has no second derivative; got create_graph=True")

@@ -33,5 +33,7 @@ def checked_offsets(cu_seqlens: Tensor, length: int, device: torch.device) -> Te
         return cu_seqlens.contiguous()
     if not valid:
         raise ValueError(f"{rule}, got {cu_seqlens}")
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise ValueError(f"cu_seqlens must be on {device} to capture a CUDA graph, got the CPU")
     # The clone lets the caller edit pinned offsets while the copy is still queued.
     return cu_seqlens.clone(memory_format=torch.contiguous_format).to(device, non_blocking=True)

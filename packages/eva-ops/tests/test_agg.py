@@ -82,3 +82,11 @@ def test_scores_far_from_zero(check, example, sign):
     call = example("eva_agg").replace(**NO_MASKS)
     shifts = {"q": 6 * sign, "k": 6, "rfa_k": 6}
     check("eva_agg", call.replace(**{n: call.arguments[n] + x for n, x in shifts.items()}))
+
+
+@pytest.mark.parametrize("length", [96, 110])
+def test_summaries_that_no_query_sees_may_hold_nan(check, example, dtype, length):
+    call = example("eva_agg", dtype, length=length).replace(**NO_MASKS)
+    for name in ("rfa_k", "rfa_v"):
+        call.arguments[name][:, :, (length - 1) // 48 * 12 :] = torch.nan
+    check("eva_agg", call)

@@ -51,15 +51,6 @@ def test_bad_arguments(example, device, name, changes, error, message):
         getattr(eva_ops, name)(**example(name, heads=2).replace(**changes).arguments)
 
 
-def test_a_second_derivative_is_refused(example):
-    arguments = example("eva_attention", length=8).arguments
-    q = arguments["q"].requires_grad_()
-    loss = eva_ops.eva_attention(**arguments).square().sum()
-    (grad,) = torch.autograd.grad(loss, q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
-
-
 def test_compat_takes_evabytes_positional_calls(example):
     arguments = example("eva_attention", torch.bfloat16, heads=2).arguments
     q, k, v = (arguments[name].requires_grad_() for name in "qkv")

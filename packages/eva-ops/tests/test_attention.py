@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eva_ops import _reference, eva_agg, eva_attention, eva_prep_kv
-from ops_common.testing._accuracy import differentiate, measure, require
+from ops_common.testing._accuracy import differentiate, measure, relative_error, require
 
 same_bits = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 
@@ -110,6 +110,31 @@ def test_repeated_tokens(backend, example, cosine):
     errors = {e.name: e for e in measure(results, _reference.eva_attention, call)}
     require([errors["output0"], errors["dk"], errors["dv"]])
     assert all(x.isfinite().all() for x in results.values())
+
+
+def test_a_scaled_float16_loss_overflows_no_sooner_than_the_gradients(backend, example):
+    """The summaries' gradients pass 65,504 here, but no token's does."""
+    call = example("eva_attention", torch.float16, length=256, group=2, key=16, value=16)
+    call = call.replace(q=call.arguments["q"] / 10, window_size=16, chunk_size=16)
+    call = call.replace(**{n: call.arguments[n].float() for n in call.gates})
+    small, large = (
+        differentiate(
+            eva_attention,
+            call.replace(backend=backend).arguments,
+            lambda i, x, size=size: torch.full_like(x, size),
+        )
+        for size in (1, 2048)
+    )
+    for name in ("dq", "dk", "dv", "dmu", "dphi"):
+        assert relative_error(large[name].float() / 2048, small[name]) < 2e-3
+
+
+@pytest.mark.parametrize("id_type", [torch.uint8, torch.int16, torch.uint16, torch.int32], ids=str)
+def test_ids_of_any_integer_type(example, device, id_type):
+    arguments = example("eva_attention", length=9).arguments
+    doc_ids = ids(device, [(0, 2), (3, 3), (1, 4)])
+    expected = eva_attention(**arguments, doc_ids=doc_ids)
+    same_bits(eva_attention(**arguments, doc_ids=doc_ids.to(id_type)), expected)
 
 
 def test_the_output_keeps_the_layout_of_q(backend, example):

@@ -115,6 +115,8 @@ def test_every_cards_tiles_fit_awkward_windows(monkeypatch, entry, window, chunk
     call = make_example(_examples.eva_attention, Sizes(length=length), torch.float32, "cpu")
     function = functools.partial(eva_ops.eva_attention, backend="triton")
     call = call.replace(window_size=window, chunk_size=chunk)
+    if chunk == 1:
+        call = call.replace(cu_seqlens=torch.tensor([0, 7, length]))
     assert_accurate(function, _reference.eva_attention, call)
 
 

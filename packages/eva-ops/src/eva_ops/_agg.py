@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from eva_ops import _operators
 from eva_ops._arguments import check_mask, check_qkv
@@ -18,6 +17,7 @@ from ops_common._checks import (
     resolve_scale,
 )
 from ops_common._dtypes import autocast, promote
+from ops_common._library import refuse_second_derivative
 
 
 class _Agg(torch.autograd.Function):
@@ -43,8 +43,8 @@ class _Agg(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         *inputs, out, lse = ctx.saved_tensors
         grads = _operators.aggregate_backward(ctx.backend, *inputs, *ctx.settings, out, lse, d_out)
         return *grads, None, None, None, None, None, None

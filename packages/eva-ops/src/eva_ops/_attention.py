@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from eva_ops import _operators
 from eva_ops._arguments import MAX_CHUNK, check_qkv, pooling_parameter
@@ -19,6 +18,7 @@ from ops_common._checks import (
     resolve_scale,
 )
 from ops_common._dtypes import autocast, promote
+from ops_common._library import refuse_second_derivative
 from ops_common._sequences import check_cu_seqlens
 
 
@@ -53,8 +53,8 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         q, k, v, pooled_k, pooled_v, bounds, out, lse, mu, phi, *saved = ctx.saved_tensors
         problem = q, k, v, pooled_k, pooled_v, None, None, bounds, *ctx.settings
         grads = _operators.attention_backward(

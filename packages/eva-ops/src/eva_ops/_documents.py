@@ -5,6 +5,8 @@ run of padding), and the origin that windows and chunks are counted from: 0 for 
 for `cu_seqlens`, and −1 for padding. Any input gives a table that is in bounds.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,9 +18,11 @@ def _allocate(k: Tensor, doc_ids: Tensor | None, cu_seqlens: Tensor | None) -> l
     return [k.new_empty(k.shape[0], k.shape[2], 3, dtype=torch.int32)]
 
 
-def _fill(outputs: list[Tensor], k: Tensor, ids: Tensor, cu_seqlens: Tensor | None) -> None:
+def _fill(outputs: list[Tensor], k: Tensor, doc_ids: Any, cu_seqlens: Tensor | None) -> None:
     length = k.shape[2]
-    if cu_seqlens is not None:
+    if cu_seqlens is None:
+        ids = doc_ids.long()
+    else:
         offsets = checked_offsets(cu_seqlens, length, k.device)
         tokens = torch.arange(length, dtype=offsets.dtype, device=k.device)[None]
         # Tokens past the last offset wrap round to 0, the id of padding.
@@ -30,6 +34,7 @@ def _fill(outputs: list[Tensor], k: Tensor, ids: Tensor, cu_seqlens: Tensor | No
     torch.stack([start, stop, origin.masked_fill(ids == 0, -1)], dim=2, out=outputs[0])
 
 
+# It takes one of `doc_ids` and `cu_seqlens`. `k` gives the sizes and the device.
 document_bounds = define(
     "eva_document_bounds", "Tensor k, Tensor? doc_ids, Tensor? cu_seqlens", _allocate, _fill
 )

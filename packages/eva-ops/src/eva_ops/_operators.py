@@ -53,8 +53,8 @@ def pool(p: Pooling, summaries: int, save: bool) -> list[Tensor]:
     rows = (*p.k.shape[:2], summaries)
     outputs = [x.new_empty(*rows, x.shape[3]) for x in (p.k, p.v)]
     if save:
-        # In the layout of `_kernels.summarise`.
-        outputs += [p.mu.new_empty(*rows, (x.shape[3] + 31) // 16 * 16) for x in (p.k, p.v)]
+        # The fields of `_kernels.summarise.Saved`.
+        outputs += [p.mu.new_empty(*rows, width) for width in (p.k.shape[3], p.v.shape[3], 2)]
         outputs.append(p.mu.new_empty(*p.k.shape[:3], 2))
     return outputs
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from eva_ops import _operators
 from eva_ops._arguments import MAX_CHUNK, check_kv, check_mask, pooling_parameter
 from ops_common._backend import Backend, choose_backend
 from ops_common._checks import check_integer, resolve_scale
 from ops_common._dtypes import autocast, promote
+from ops_common._library import refuse_second_derivative
 
 
 class _PrepKV(torch.autograd.Function):
@@ -37,8 +37,8 @@ class _PrepKV(torch.autograd.Function):
         return pooled_k, pooled_v
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, x: Tensor, y: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         k, v, mu, phi, hidden, *saved = ctx.saved_tensors
         grads = _operators.pool_backward(
             ctx.backend, k, v, mu, phi, hidden, *ctx.settings, saved, [x, y]

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from eva_ops._kernels.forward import attend
 from eva_ops._kernels.grad_kv import grad_kv
-from eva_ops._kernels.grad_pool import PoolingInputs, grad_pool
+from eva_ops._kernels.grad_pool import grad_pool, pooling_inputs
 from eva_ops._kernels.grad_q import grad_q
 from eva_ops._kernels.grad_summaries import grad_summaries
 from eva_ops._kernels.operands import Operands, aligned_pooling
@@ -14,15 +14,15 @@ from ops_common._launch import aligned, staged
 
 
 def pool(outputs: list[Tensor], p: Pooling, summaries: int, save: bool) -> None:
-    with staged(*outputs[:2]) as pooled:
-        summarise(aligned_pooling(p), pooled, saved=outputs[2:])
+    with staged(*outputs[:4]) as rows:
+        summarise(aligned_pooling(p), pooled=rows[:2], saved=rows[2:] + outputs[4:])
 
 
 def pool_backward(
     outputs: list[Tensor], p: Pooling, saved: list[Tensor], d_pooled: list[Tensor]
 ) -> None:
     p = aligned_pooling(p)
-    inputs = PoolingInputs(p.mu, p.phi, *saved, *map(aligned, d_pooled))
+    inputs = pooling_inputs(p.mu, p.phi, saved, d_pooled)
     with staged(*outputs[:2]) as (dk, dv):
         _finish_sums(outputs[2:], grad_pool(p, inputs, dk, dv))
 
@@ -40,7 +40,8 @@ def aggregate_backward(
         statistics = grad_q(x, aligned(out), d_out, lse, dq)
         grad_kv(x, d_out, statistics, dk, dv, pooling=None)
     for output, grad in zip(outputs[3:], grad_summaries(x, d_out, statistics), strict=True):
-        output.copy_(grad[..., : output.shape[3]])
+        output[:, :, : x.summaries] = grad[..., : output.shape[3]]
+        output[:, :, x.summaries :] = 0
 
 
 def attention_backward(
@@ -56,8 +57,7 @@ def attention_backward(
     x, d_out = Operands(a), aligned(d_out)
     with staged(*outputs[:3]) as (dq, dk, dv):
         statistics = grad_q(x, aligned(out), d_out, lse, dq)
-        d_pooled = grad_summaries(x, d_out, statistics)
-        inputs = PoolingInputs(aligned(mu), aligned(phi), *saved, *d_pooled)
+        inputs = pooling_inputs(mu, phi, saved, grad_summaries(x, d_out, statistics))
         _finish_sums(outputs[3:], grad_kv(x, d_out, statistics, dk, dv, inputs))
 
 

@@ -9,7 +9,6 @@ from eva_ops._kernels.grad_pool import (
     Tokens,
     add_pooling_gradients,
     parameter_sums,
-    pooling_operands,
 )
 from eva_ops._kernels.operands import Operands, streamed
 from eva_ops._kernels.query_stream import Readers, key_gradients
@@ -67,9 +66,8 @@ def _eva_grad_kv(
         if pooling is not None and document.real & (segment.stop < document.stop):
             tile = Tokens(k_tile, v_tile, start, stop, tokens < stop, document)
             k_grad, v_grad = add_pooling_gradients(
-                k_grad, v_grad, tile, pooling, sums, batch, head, heads, length, chunk, scale,
-                PRECISION=PRECISION,
-            )  # fmt: skip
+                k_grad, v_grad, tile, pooling, sums, row, head, heads, scale, PRECISION
+            )
         store_tile(open_rows(dk, batch, head), start, stop, k_grad)
         store_tile(open_rows(dv, batch, head), start, stop, v_grad)
         start = stop
@@ -94,7 +92,7 @@ def grad_kv(
         pointer_operand(dk),
         pointer_operand(dv),
         statistics,
-        pooling and pooling_operands(pooling),
+        pooling,
         sums,
         slots=slots,
         heads=x.k.shape[1],

@@ -20,10 +20,10 @@ import triton.language as tl
 from torch import Tensor
 
 from eva_ops._configs import TABLE
-from eva_ops._kernels.segments import SIZES, Document, place, round_down
-from eva_ops._kernels.summarise import saved_operand
+from eva_ops._kernels.segments import SIZES, Document, Row, place, round_down
+from eva_ops._kernels.summarise import Saved, saved_operands
 from eva_ops._problems import Pooling
-from ops_common._launch import block_width, cdiv, dot_precision, pointer_operand
+from ops_common._launch import aligned, block_width, cdiv, dot_precision, pointer_operand
 from ops_common._tile import Value, gather_rows, load_row, masked_exp2, open_rows, store_tile
 
 # The least inner size of a matrix product.
@@ -31,13 +31,11 @@ _NARROW = tl.constexpr(16)
 
 
 class PoolingInputs(NamedTuple):
-    """What this step reads: tensors on the host, their operands in a kernel."""
+    """The operands that this step reads."""
 
     mu: Any
     phi: Any
-    saved_k: Any
-    saved_v: Any
-    logits: Any
+    saved: Saved
     d_pooled_k: Any
     d_pooled_v: Any
 
@@ -53,16 +51,12 @@ class Tokens(NamedTuple):
     document: Document
 
 
-def pooling_operands(pooling: PoolingInputs) -> PoolingInputs:
-    return PoolingInputs(
-        pointer_operand(pooling.mu),
-        pointer_operand(pooling.phi),
-        saved_operand(pooling.saved_k),
-        saved_operand(pooling.saved_v),
-        pooling.logits,
-        pointer_operand(pooling.d_pooled_k),
-        pointer_operand(pooling.d_pooled_v),
-    )
+def pooling_inputs(
+    mu: Tensor, phi: Tensor, saved: list[Tensor], d_pooled: list[Tensor]
+) -> PoolingInputs:
+    mu_rows, phi_rows, x, y = (pointer_operand(aligned(t)) for t in (mu, phi, *d_pooled))
+    means = [aligned(mean) for mean in saved[:2]]
+    return PoolingInputs(mu_rows, phi_rows, saved_operands(means + saved[2:]), x, y)
 
 
 def parameter_sums(k: Tensor, slots: int) -> Tensor:
@@ -71,29 +65,38 @@ def parameter_sums(k: Tensor, slots: int) -> Tensor:
 
 
 @triton.jit
+def _shrink(largest: tl.tensor) -> tl.tensor:
+    """A divisor that brings `largest` into float16's range. Sums over many queries can leave it."""
+    return tl.maximum(largest * (1 / 32768), 1.0)
+
+
+@triton.jit
 def _load_summaries(
-    saved: Value, d_pooled: Value, chunks: tl.tensor, wanted: tl.tensor, tile: tl.tensor
+    means: Value, d_pooled: Value, chunks: tl.tensor, wanted: tl.tensor, tile: tl.tensor
 ) -> Value:
-    """x, k̄·x and the log normaliser of each chunk, or the same for values."""
-    x = gather_rows(d_pooled, chunks, wanted, tile.shape[1]).to(tile.dtype)
-    mean = gather_rows(saved, chunks, wanted, tile.shape[1])
-    log_total = tl.load(saved.base + chunks * saved.stride + saved.width, wanted, 0.0)
-    return x, tl.sum(mean * x.to(tl.float32), 1), log_total
+    """Each chunk's x / gain in the tile's type, k̄·x / gain, and gain; or the same for values."""
+    x = gather_rows(d_pooled, chunks, wanted, tile.shape[1]).to(tl.float32)
+    mean = gather_rows(means, chunks, wanted, tile.shape[1])
+    gain = tl.full(chunks.shape, 1.0, tl.float32)
+    if tile.dtype == tl.float16:
+        gain = _shrink(tl.max(tl.abs(x), 1))
+    x = (x * (1 / gain)[:, None]).to(tile.dtype)
+    return x, tl.sum(mean * x.to(tl.float32), 1), gain
 
 
 @triton.jit
 def _spread(
     grad: tl.tensor,
     tile: tl.tensor,
-    logit: tl.tensor,
+    exponent: tl.tensor,
     member: tl.tensor,
     summaries: Value,
     PRECISION: tl.constexpr,
 ) -> Value:
     """`grad + α x` and `α (k − k̄)·x`, or the same for values. `member` is `[tokens, chunks]`."""
-    x, centre, log_total = summaries
+    x, centre, gain = summaries
     centred = tl.dot(tile, x.T, input_precision=PRECISION) - centre[None, :]
-    weight = masked_exp2(logit[:, None] - log_total[None, :], member)
+    weight = masked_exp2(exponent, member) * gain[None, :]
     grad = tl.dot(weight.to(tile.dtype), x, grad, input_precision=PRECISION)
     return grad, tl.sum(tl.where(member, weight * centred, 0.0), 1)
 
@@ -105,24 +108,24 @@ def add_pooling_gradients(
     tokens: Tokens,
     pooling: PoolingInputs,
     sums: tl.tensor,
-    batch: tl.tensor,
+    row: Row,
     head: tl.tensor,
     heads: tl.tensor,
-    length: tl.tensor,
-    chunk: tl.tensor,
     scale: tl.tensor,
     PRECISION: tl.constexpr,
 ) -> Value:
     """dk and dv plus their gradients through the summaries. All of `tokens.k` must be finite."""
     k, v, start, stop, present, document = tokens
     K: tl.constexpr = k.shape[1]
+    batch, chunk, saved = row.batch, row.chunk, pooling.saved
+    matrix = batch.to(tl.int64) * heads + head
     rows, narrow = tl.arange(0, k.shape[0]), tl.arange(0, _NARROW)
-    logits = pooling.logits + ((batch.to(tl.int64) * heads + head) * length + start + rows) * 2
+    logits = saved.logits + (matrix * row.length + start + rows) * 2
     key_logit, value_logit = tl.load(logits, present, 0.0), tl.load(logits + 1, present, 0.0)
     mu = load_row(open_rows(pooling.mu, 0, head), 0, K)
     phi = load_row(open_rows(pooling.phi, 0, head), 0, K)
-    saved_k, x = open_rows(pooling.saved_k, batch, head), open_rows(pooling.d_pooled_k, batch, head)
-    saved_v, y = open_rows(pooling.saved_v, batch, head), open_rows(pooling.d_pooled_v, batch, head)
+    mean_k, x = open_rows(saved.mean_k, batch, head), open_rows(pooling.d_pooled_k, batch, head)
+    mean_v, y = open_rows(saved.mean_v, batch, head), open_rows(pooling.d_pooled_v, batch, head)
 
     summary = tl.where(present, round_down(document, start + rows, chunk) // chunk, -1)
     first = round_down(document, start, chunk) // chunk
@@ -130,13 +133,20 @@ def add_pooling_gradients(
     u, w = tl.zeros(rows.shape, tl.float32), tl.zeros(rows.shape, tl.float32)
     for block in tl.range(first, last + 1, _NARROW, num_stages=1):
         chunks = block + narrow
-        member = summary[:, None] == chunks[None, :]
-        keys = _load_summaries(saved_k, x, chunks, chunks <= last, k)
-        values = _load_summaries(saved_v, y, chunks, chunks <= last, v)
-        dk, more_u = _spread(dk, k, key_logit, member, keys, PRECISION)
-        dv, more_w = _spread(dv, v, value_logit, member, values, PRECISION)
+        wanted, member = chunks <= last, summary[:, None] == chunks[None, :]
+        log_totals = saved.log_totals + (matrix * row.summaries + chunks) * 2
+        log_alpha = key_logit[:, None] - tl.load(log_totals, wanted, 0.0)[None, :]
+        log_omega = value_logit[:, None] - tl.load(log_totals + 1, wanted, 0.0)[None, :]
+        keys = _load_summaries(mean_k, x, chunks, wanted, k)
+        values = _load_summaries(mean_v, y, chunks, wanted, v)
+        dk, more_u = _spread(dk, k, log_alpha, member, keys, PRECISION)
+        dv, more_w = _spread(dv, v, log_omega, member, values, PRECISION)
         u, w = u + more_u, w + more_w * scale
 
+    gain = 1.0
+    if k.dtype == tl.float16:
+        gain = _shrink(tl.max(tl.maximum(tl.abs(u), tl.abs(w))))
+        u, w, dk = u / gain, w / gain, dk * (1 / gain)
     # Four columns: u and w as rounded, then what rounding dropped from each.
     exact = tl.where(narrow[None, :] % 2 == 0, u[:, None], w[:, None])
     dropped = tl.where(narrow[None, :] < 4, exact - exact.to(k.dtype).to(tl.float32), 0.0)
@@ -151,8 +161,8 @@ def add_pooling_gradients(
     sums += tl.program_id(0).to(tl.int64) * 2 * K + tl.arange(0, K)
     for which in tl.static_range(2):
         total = tl.sum(tl.where(narrow[None, :] % 2 == which, totals, 0.0), 1)
-        tl.atomic_add(sums + which * K, total, sem="relaxed")
-    return dk, dv
+        tl.atomic_add(sums + which * K, total * gain, sem="relaxed")
+    return dk * gain, dv
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -175,6 +185,7 @@ def _eva_grad_pool(
     PRECISION: tl.constexpr,
 ) -> None:
     batch, head, slot = place(slots, heads)
+    row = Row(None, batch, length, chunk, chunk, tl.cdiv(length, chunk))
     start = slot * TILE
     stop = tl.minimum(start + TILE, length)
     index = start + tl.arange(0, TILE)
@@ -186,8 +197,8 @@ def _eva_grad_pool(
     tokens = Tokens(k_tile, v_tile, start, stop, present, Document(0, length, 0, True))
     k_grad, v_grad = tl.zeros([TILE, K], tl.float32), tl.zeros([TILE, V], tl.float32)
     k_grad, v_grad = add_pooling_gradients(
-        k_grad, v_grad, tokens, pooling, sums, batch, head, heads, length, chunk,
-        tl.cast(scale, tl.float32), PRECISION=PRECISION,
+        k_grad, v_grad, tokens, pooling, sums, row, head, heads, tl.cast(scale, tl.float32),
+        PRECISION=PRECISION,
     )  # fmt: skip
     store_tile(open_rows(dk, batch, head), start, stop, k_grad)
     store_tile(open_rows(dv, batch, head), start, stop, v_grad)
@@ -202,7 +213,7 @@ def grad_pool(p: Pooling, pooling: PoolingInputs, dk: Tensor, dv: Tensor) -> Ten
     _eva_grad_pool[(slots * batch * heads,)](
         *map(pointer_operand, (p.k, p.v)),
         p.hidden,
-        pooling_operands(pooling),
+        pooling,
         *map(pointer_operand, (dk, dv)),
         sums,
         p.scale,

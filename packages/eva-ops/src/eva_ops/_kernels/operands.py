@@ -43,9 +43,12 @@ class Operands:
         self.q, self.k, self.v = aligned(q), aligned(k), aligned(v)
         self.bounds, self.scale, self.window, self.chunk = bounds, scale, window, chunk
         self.summaries = pooled_k.shape[2]
-        # A descriptor cannot be empty. These stand-ins are never read.
-        self.pooled_k = aligned(pooled_k) if self.summaries else self.k
-        self.pooled_v = aligned(pooled_v) if self.summaries else self.v
+        if bounds is None:
+            # No query sees the rest, and they may be uninitialised.
+            self.summaries = min(self.summaries, (q.shape[2] - 1) // window * window // chunk)
+        # A descriptor cannot be empty, so k and v then stand in. They are never read.
+        self.pooled_k = aligned(pooled_k[:, :, : self.summaries]) if self.summaries else self.k
+        self.pooled_v = aligned(pooled_v[:, :, : self.summaries]) if self.summaries else self.v
         self.mask_operands: tuple[Any, ...] | None = None
         if any(mask is not None for mask in masks):
             self.mask_operands = tuple(self._mask_operand(mask) for mask in masks)

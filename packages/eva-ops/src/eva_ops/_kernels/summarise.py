@@ -4,11 +4,9 @@
 
 A program takes several chunks and walks through all of them at once, one token of each a step, with
 two online softmaxes. That fits any chunk size and sums nothing across threads but the logits.
-
-For the backward it saves each token's two logits, and the summaries in float32.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -29,6 +27,17 @@ from ops_common._launch import block_width, cdiv, pointer_operand
 from ops_common._tile import LOG2E, LOWEST, Value, gather_rows, load_row, open_rows, store_tile
 
 
+class Saved(NamedTuple):
+    """What the backward needs, all in float32."""
+
+    mean_k: Any
+    mean_v: Any
+    log_totals: Any
+    """`[B, H, summaries, 2]`: the log₂ normalisers of α and ω."""
+    logits: Any
+    """`[B, H, T, 2]`: the base-2 logits of α and ω."""
+
+
 @triton.jit
 def _start(CHUNKS: tl.constexpr, WIDTH: tl.constexpr) -> Value:
     peak = tl.full([CHUNKS], LOWEST, tl.float32)
@@ -45,19 +54,17 @@ def _add(state: Value, x: tl.tensor, logit: tl.tensor, present: tl.tensor) -> Va
 
 
 @triton.jit
-def _finish(
-    state: Value, pooled: Value, saved: Value, batch: tl.tensor, head: tl.tensor, start: tl.tensor,
-    stop: tl.tensor,
-) -> None:  # fmt: skip
+def _finish(state: Value) -> Value:
+    """The weighted mean, and the log₂ of its normaliser."""
     weighted, peak, total = state
     total = tl.where(total == 0, 1.0, total)
-    mean = weighted * (1 / total)[:, None]
-    store_tile(open_rows(pooled, batch, head), start, stop, mean)
-    if saved is not None:
-        rows = open_rows(saved, batch, head)
-        store_tile(rows, start, stop, mean)
-        index = start + tl.arange(0, mean.shape[0])
-        tl.store(rows.base + index * rows.stride + rows.width, peak + tl.log2(total), index < stop)
+    return weighted * (1 / total)[:, None], peak + tl.log2(total)
+
+
+@triton.jit
+def _store_pairs(base: tl.tensor, index: tl.tensor, pair: Value, mask: tl.tensor) -> None:
+    addresses = base + index[:, None] * 2 + tl.arange(0, 2)[None, :]
+    tl.store(addresses, tl.join(pair[0], pair[1]), mask=mask[:, None])
 
 
 @triton.jit(do_not_specialize=(*SIZES, "window"))
@@ -69,9 +76,7 @@ def _eva_pool(
     hidden: Value,
     pooled_k: Value,
     pooled_v: Value,
-    saved_k: Value,
-    saved_v: Value,
-    logits: Value,
+    saved: Value,
     bounds: Value,
     scale: tl.float32,
     slots: tl.tensor,
@@ -97,6 +102,7 @@ def _eva_pool(
     k_rows, v_rows = open_rows(k, batch, head), open_rows(v, batch, head)
     mu_row = load_row(open_rows(mu, 0, head), 0, K)
     phi_row = load_row(open_rows(phi, 0, head), 0, K)
+    matrix = batch.to(tl.int64) * heads + head
     scale2 = tl.cast(scale, tl.float32) * LOG2E
     keys, values = _start(CHUNKS, K), _start(CHUNKS, V)
     for step in tl.range(chunk, num_stages=STAGES):
@@ -110,17 +116,23 @@ def _eva_pool(
         value_logit = tl.sum(k_tile * (phi_row[None, :] - 0.5 * k_tile), 1) * scale2
         keys = _add(keys, k_tile, key_logit, present)
         values = _add(values, v_tile, value_logit, present)
-        if logits is not None:
-            pair = logits + ((batch.to(tl.int64) * heads + head) * length + token) * 2
-            pairs = pair[:, None] + tl.arange(0, 2)[None, :]
-            tl.store(pairs, tl.join(key_logit, value_logit), mask=present[:, None])
-    _finish(keys, pooled_k, saved_k, batch, head, slot * CHUNKS, summaries)
-    _finish(values, pooled_v, saved_v, batch, head, slot * CHUNKS, summaries)
+        if saved is not None:
+            _store_pairs(saved.logits, matrix * length + token, (key_logit, value_logit), present)
+
+    mean_k, key_log_total = _finish(keys)
+    mean_v, value_log_total = _finish(values)
+    store_tile(open_rows(pooled_k, batch, head), slot * CHUNKS, summaries, mean_k)
+    store_tile(open_rows(pooled_v, batch, head), slot * CHUNKS, summaries, mean_v)
+    if saved is not None:
+        store_tile(open_rows(saved.mean_k, batch, head), slot * CHUNKS, summaries, mean_k)
+        store_tile(open_rows(saved.mean_v, batch, head), slot * CHUNKS, summaries, mean_v)
+        log_totals = key_log_total, value_log_total
+        _store_pairs(saved.log_totals, matrix * summaries + index, log_totals, index < summaries)
 
 
-def saved_operand(saved: Tensor) -> tuple[Any, ...]:
-    """A row of `saved` is a float32 summary, then 16 columns whose first is its log₂ normaliser."""
-    return pointer_operand(saved[..., :-16])
+def saved_operands(saved: list[Tensor]) -> Saved:
+    mean_k, mean_v, log_totals, logits = saved
+    return Saved(pointer_operand(mean_k), pointer_operand(mean_v), log_totals, logits)
 
 
 def summarise(p: Pooling, pooled: list[Tensor], saved: list[Tensor]) -> None:
@@ -133,7 +145,7 @@ def summarise(p: Pooling, pooled: list[Tensor], saved: list[Tensor]) -> None:
         *map(pointer_operand, (k, v, mu, phi)),
         hidden,
         *map(pointer_operand, pooled),
-        *((*map(saved_operand, saved[:2]), saved[2]) if saved else (None, None, None)),
+        saved_operands(saved) if saved else None,
         bounds,
         scale,
         slots=slots,

@@ -16,13 +16,11 @@ _CPU_BLOCK, _GPU_BLOCK = 128, 512
 
 
 class _Block:
-    """Queries `start` to `stop`, with every summary and token that one of them may see."""
+    """Some queries, with every summary and token that one of them may see."""
 
-    def __init__(self, a: Aggregation, start: int, stop: int, first_token: int) -> None:
-        self._a, self.queries = a, slice(start, stop)
-        self.tokens = slice(first_token, stop)
-        earlier = start // a.window * a.window if a.bounds is None else stop
-        self.summaries = slice(0, min(earlier // a.chunk, a.pooled_k.shape[2]))
+    def __init__(self, a: Aggregation, queries: slice, tokens: slice, summaries: slice) -> None:
+        self._a, self.queries, self.tokens = a, queries, tokens
+        self.summaries = slice(summaries.start, min(summaries.stop, a.pooled_k.shape[2]))
         self.q = self.rows(a.q)
         self.k, self.v = (
             torch.cat([pooled[:, :, self.summaries], x[:, :, self.tokens]], 2).to(self.q.dtype)
@@ -72,14 +70,18 @@ def _blocks(a: Aggregation) -> Iterator[_Block]:
     length = a.q.shape[2]
     size = _CPU_BLOCK if a.q.is_cpu else _GPU_BLOCK
     if a.bounds is not None:
-        # Only the device knows where these windows start.
         for start in range(0, length, size):
-            yield _Block(a, start, min(start + size, length), max(start + 1 - a.window, 0))
+            stop = min(start + size, length)
+            # On a GPU, asking where the documents start would make the host wait.
+            earliest = int(a.bounds[:, start, 0].min()) if a.bounds.is_cpu else 0
+            tokens = slice(max(start + 1 - a.window, earliest), stop)
+            yield _Block(a, slice(start, stop), tokens, slice(earliest // a.chunk, stop // a.chunk))
         return
-    for window_start in range(0, length, a.window):
-        window_stop = min(window_start + a.window, length)
-        for start in range(window_start, window_stop, size):
-            yield _Block(a, start, min(start + size, window_stop), window_start)
+    for first in range(0, length, a.window):
+        window_stop = min(first + a.window, length)
+        for start in range(first, window_stop, size):
+            stop = min(start + size, window_stop)
+            yield _Block(a, slice(start, stop), slice(first, stop), slice(0, first // a.chunk))
 
 
 def forward(a: Aggregation) -> tuple[Tensor, Tensor]:
@@ -108,11 +110,11 @@ def backward(a: Aggregation, out: Tensor, lse: Tensor, d_out: Tensor) -> list[Te
         delta = (do * block.rows(out)).sum(3, keepdim=True)
         ds = block.hide((do @ block.v.mT).sub_(delta).mul_(p), 0)
         block.write(dq, ds @ block.k * a.scale)
-        pooled = block.summaries.stop
+        pooled = block.summaries.stop - block.summaries.start
         for d_pooled, d_tokens, grad in (
             (d_pooled_k, dk, ds.mT @ block.q * a.scale),
             (d_pooled_v, dv, p.mT @ do),
         ):
-            d_pooled[:, :, :pooled] += grad[:, :, :pooled]
+            d_pooled[:, :, block.summaries] += grad[:, :, :pooled]
             d_tokens[:, :, block.tokens] += grad[:, :, pooled:]
     return grads
