@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from ops_common import _device, override_config
@@ -30,8 +32,8 @@ def test_overrides_nest_and_end():
     before = TABLE.lookup("k", 2, 64)
     with override_config("k", warps=8):
         with override_config("k", stages=3):
-            assert TABLE.lookup("k", 2, 64).options == {"num_warps": 8, "num_stages": 3}
-        assert TABLE.lookup("k", 2, 64).options == {"num_warps": 8, "num_stages": 1}
+            assert TABLE.lookup("k", 2, 64) == dataclasses.replace(before, warps=8, stages=3)
+        assert TABLE.lookup("k", 2, 64) == dataclasses.replace(before, warps=8)
     assert TABLE.lookup("k", 2, 64) == before
 
 

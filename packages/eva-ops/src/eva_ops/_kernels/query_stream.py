@@ -103,12 +103,13 @@ def key_gradients(
                     dp = tl.dot(v, do_tile.T, input_precision=PRECISION)
                 p = tl.exp2(scores * (scale * LOG2E) - lse[None, :])
                 if EDGE:
-                    visible = tl.where(inside, queries, -1)[None, :] >= readers.first[:, None]
+                    reader = tl.where(inside, queries, -1)[None, :]
                     if DENSE:
                         rows = open_rows(mask, row.batch, 0)
                         column = tl.multiple_of(readers.column, KEYS)
-                        visible &= gather_rows(rows, queries, inside, KEYS, column).T == 0
-                    p = tl.where(visible, p, 0.0)
+                        # Hidden pairs turn negative. With booleans, Triton 3.9 crashes for gfx942.
+                        reader |= -gather_rows(rows, queries, inside, KEYS, column).T.to(tl.int32)
+                    p = tl.where(reader >= readers.first[:, None], p, 0.0)
                 dv = tl.dot(p.to(v.dtype), do_tile, dv, input_precision=PRECISION)
                 if not EARLY_DP:
                     dp = tl.dot(v, do_tile.T, input_precision=PRECISION)
