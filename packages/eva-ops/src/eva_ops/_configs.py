@@ -64,6 +64,9 @@ _TIGHT = {
     (2, 256): _entry(Config(32, 32, 4, 1), Config(32, 16, 4, 1), Config(32, 16, 4, 1)),
 }
 
+# Triton 3.9 crashes for gfx942 when it pipelines the masks' tiles.
+_TIGHT[2, 128]["eva.dense_masks"] = Config(64, 32, 4, 1)
+
 # Both ways of loading get used, with tiles small enough for short tests to reach every loop.
 _TALL, _SQUARE = Config(64, 32, 4, 1), Config(32, 32, 4, 1)
 _INTERPRETER = {

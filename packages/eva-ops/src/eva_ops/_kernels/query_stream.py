@@ -28,7 +28,7 @@ class Readers(NamedTuple):
 
 
 @triton.jit
-def _load_statistics(pairs: tl.tensor, inside: Value, TWICE: tl.constexpr) -> Value:
+def _load_statistics(pairs: tl.tensor, TWICE: tl.constexpr) -> Value:
     """lse and δ of each query, from the address of each pair.
 
     Triton shares a load among the threads only if it has an element for each, and otherwise makes
@@ -36,11 +36,9 @@ def _load_statistics(pairs: tl.tensor, inside: Value, TWICE: tl.constexpr) -> Va
     """
     pairs = pairs[:, None] + tl.arange(0, 2)[None, :]
     if TWICE:
-        pairs = pairs[:, :, None] + tl.zeros([1, 1, 2], tl.int32)
-        both = tl.load(pairs) if inside is None else tl.load(pairs, inside[:, None, None], 0.0)
-        both = tl.split(both)[0]
+        both = tl.split(tl.load(pairs[:, :, None] + tl.zeros([1, 1, 2], tl.int32)))[0]
     else:
-        both = tl.load(pairs) if inside is None else tl.load(pairs, inside[:, None], 0.0)
+        both = tl.load(pairs)
     return tl.split(both)
 
 
@@ -94,9 +92,8 @@ def key_gradients(
                 q_tile = load_tile(q_rows, start, stop, TILE, K, CLEAR=EDGE == 1 and PACKED)
                 do_tile = load_tile(do_rows, start, stop, TILE, V, CLEAR=EDGE == 1 and PACKED)
                 inside = queries < stop
-                lse, delta = _load_statistics(
-                    pairs + queries * 2, inside if EDGE else None, TWICE=KEYS > TILE
-                )
+                index = tl.minimum(queries, stop - 1) if EDGE else queries
+                lse, delta = _load_statistics(pairs + index * 2, TWICE=KEYS > TILE)
 
                 scores = tl.dot(k, q_tile.T, input_precision=PRECISION)
                 if EARLY_DP:
@@ -107,7 +104,7 @@ def key_gradients(
                     if DENSE:
                         rows = open_rows(mask, row.batch, 0)
                         column = tl.multiple_of(readers.column, KEYS)
-                        # Hidden pairs turn negative. With booleans, Triton 3.9 crashes for gfx942.
+                        # Hidden pairs turn negative, which takes fewer instructions than booleans.
                         reader |= -gather_rows(rows, queries, inside, KEYS, column).T.to(tl.int32)
                     p = tl.where(reader >= readers.first[:, None], p, 0.0)
                 dv = tl.dot(p.to(v.dtype), do_tile, dv, input_precision=PRECISION)
