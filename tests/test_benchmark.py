@@ -1,10 +1,13 @@
 """The benchmark's arithmetic, and that its contenders compute the same thing."""
 
+import functools
+
 import pytest
 import torch
 
 from tests.benchmarks import __main__ as command
-from tests.benchmarks import eva
+from tests.benchmarks import eva, measure, wy
+from wy_ops import compat
 
 SMALL = eva.Row(1, 256, heads=2, head_size=32, window=64, chunk=2, document_ends=(5, 150, 256))
 
@@ -26,17 +29,42 @@ def test_the_floor_is_the_slower_of_arithmetic_and_memory():
 @pytest.mark.parametrize("contender", [eva.composed, eva.flex])
 def test_contenders_agree(contender, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    inputs = {name: x.detach().float() for name, x in eva.make_inputs(SMALL, "cpu")[0].items()}
+    inputs = {name: x.detach().float() for name, x in SMALL.make_inputs("cpu")[0].items()}
     call = contender(SMALL, inputs)
     for leaf in call.leaves.values():
         leaf.requires_grad_(False)
     torch.testing.assert_close(call.run(), eva.fused(SMALL, inputs).run())
 
 
+@pytest.mark.parametrize(
+    ("row", "floor"), [("W1", (0.36, 0.89)), ("G1", (0.27, 0.71)), ("G3", (0.06, 0.14))]
+)
+def test_the_delta_rules_floor_is_its_bytes(row, floor):
+    times = command.floor(wy.ROWS[row], {"flops_per_ms": 788e9, "bytes_per_ms": 3.02e9})
+    assert tuple(times.values()) == pytest.approx(floor, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("row", "contender"),
+    [
+        (wy.Row(1, 128, 4, 8, 16, document_ends=(5, 128)), wy.delta_rule),
+        (wy.PrepareRow(2, 128, 4, 4, 16), wy.prepare),
+        (wy.PrepareRow(2, 128, 4, 4, 16), functools.partial(wy.from_parts, module=compat)),
+    ],
+)
+def test_the_checked_heads_depend_on_no_others(row, contender):
+    inputs, d_outs = row.make_inputs("cpu")
+    errors = measure.errors(row, measure.step(contender(row, inputs), d_outs), inputs, d_outs)
+    assert len(errors) == len(inputs) + len(d_outs)
+    assert max(errors.values()) < 6e-3
+
+
 def test_the_table_shows_failures_and_nan():
     good = {"forward_ms": [2, 1], "training_ms": [3, 4], "peak_mib": 5, "first_call_s": 6}
     good["errors"] = {"out": 1e-3, "dq": 1e-3, "dk": float("nan")}
+    good["variations"] = {"g = 0": {"forward_ms": [7], "training_ms": [8]}}
     row = {"floor": {"f": 0.5, "t": 2}, "results": {"a": good, "b": {"failure": "no memory"}}}
     lines = command.table({"rows": {"E1": row}}).splitlines()
     assert lines[3] == "| E1 | a | 1.00 | 3.00 | 5 | 6 | 1.0e-03 | nan |"
-    assert lines[4] == "| E1 | b | failed: no memory |"
+    assert lines[4] == "| E1 | a, g = 0 | 7.00 | 8.00 |  |  |  |  |"
+    assert lines[5] == "| E1 | b | failed: no memory |"

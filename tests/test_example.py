@@ -1,12 +1,15 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 TRAIN = Path(__file__).parents[1] / "docs/examples/byte_lm/train.py"
 SMALL = ["--steps=40", "--context=96", "--window=32", "--width=64", "--heads=2", "--layers=1"]
+MIXERS = pytest.mark.parametrize("mixer", ["--mixer=eva", "--mixer=gated-delta"])
 
 
 def train(folder, *args):
@@ -14,8 +17,9 @@ def train(folder, *args):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
-def test_it_learns_the_standard_library(tmp_path):
-    result = train(tmp_path)
+@MIXERS
+def test_it_learns_the_standard_library(tmp_path, mixer):
+    result = train(tmp_path, mixer)
     assert result.returncode == 0, result.stderr
     first, last = re.search(r"([\d.]+) bits/byte at first, ([\d.]+)", result.stdout).groups()
     assert float(first) > 7.5
@@ -23,15 +27,25 @@ def test_it_learns_the_standard_library(tmp_path):
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_both_backends_learn_a_named_file_alike(tmp_path):
+@MIXERS
+def test_both_backends_learn_a_named_file_alike(tmp_path, mixer):
     (tmp_path / "text").write_bytes(
         b"one small document, na\xefve\r\n\r\n\r\nand another\n\n\n" * 9
     )
     result = train(
-        tmp_path, "text", "--steps=3", "--batch=1", "--backend=triton", "--backend=torch"
+        tmp_path, "text", mixer, "--steps=3", "--batch=1", "--backend=triton", "--backend=torch"
     )
     assert "in 18 documents" in result.stdout, result.stderr
     assert float(re.search(r"largest ([\d.]+)", result.stdout)[1]) < 0.02
+
+
+def test_the_gated_delta_mixer_keeps_documents_apart():
+    torch.manual_seed(0)
+    mixer = runpy.run_path(TRAIN.with_name("gated_delta.py"))["GatedDelta"](16, 2, "torch")
+    x, doc_ids = torch.randn(2, 9, 16), torch.tensor([[1] * 4 + [2] * 5, [2] * 9])
+    mixed = mixer(x, doc_ids)
+    torch.testing.assert_close(mixed[:1, 4:], mixer(x[:1, 4:], doc_ids[:1, 4:]))
+    torch.testing.assert_close(mixed[1:], mixer(x[1:], doc_ids[1:]))
 
 
 @pytest.mark.parametrize(

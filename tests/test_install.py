@@ -20,7 +20,11 @@ pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[1]
 OP_PACKAGES = sorted(path.name for path in (ROOT / "packages").iterdir())
-EVA_OPS = ["eva_agg", "eva_attention", "eva_prep_kv"]
+OPS = {
+    "eva-ops": ["eva_agg", "eva_attention", "eva_prep_kv"],
+    "wy-ops": ["chunk_gated_delta_rule", "wy_prepare"],
+}
+EVA_OPS = OPS["eva-ops"]
 
 
 def run(*command, cwd):
@@ -48,10 +52,12 @@ class Environment:
     def ops(self):
         return [line.split()[0] for line in self.python("-m", "opregistry", "list").splitlines()]
 
-    def assert_has_eva_alone(self):
-        assert self.distributions() == {"eva-ops", "ops-common"}
-        assert self.ops() == EVA_OPS
-        assert "3 of 3 ops passed" in self.python("-m", "opregistry", "check")
+    def assert_has_alone(self, package):
+        assert self.distributions() == {package, "ops-common"}
+        assert self.ops() == OPS[package]
+        assert "{0} of {0} ops passed".format(len(OPS[package])) in self.python(
+            "-m", "opregistry", "check"
+        )
 
 
 @pytest.fixture
@@ -87,19 +93,20 @@ def test_from_wheels(environment, checkout, tmp_path):
         assert not any("@" in requirement for requirement in requirements)
 
     environment.install("--no-index", "--find-links", dist, "eva-ops")
-    environment.assert_has_eva_alone()
+    environment.assert_has_alone("eva-ops")
     environment.install("--no-index", "--find-links", dist, "seqops")
     assert environment.distributions() == {"seqops", "ops-common", *OP_PACKAGES}
 
 
-def test_from_a_path(environment, checkout):
-    environment.install(checkout / "packages/eva-ops")
-    environment.assert_has_eva_alone()
+@pytest.mark.parametrize("package", OP_PACKAGES)
+def test_from_a_path(environment, checkout, package):
+    environment.install(checkout / "packages" / package)
+    environment.assert_has_alone(package)
 
 
 def test_from_a_git_url(environment, checkout):
     environment.install(f"git+{checkout.as_uri()}#subdirectory=packages/eva-ops")
-    environment.assert_has_eva_alone()
+    environment.assert_has_alone("eva-ops")
     (metadata,) = environment.site.glob("eva_ops-*/METADATA")
     assert f"ops-common @ git+file://localhost{checkout}@" in metadata.read_text()
 
@@ -108,7 +115,7 @@ def test_from_a_git_url(environment, checkout):
 def test_the_root_installs_everything(environment, checkout, source):
     environment.install(source.format(checkout))
     assert environment.distributions() == {"seqops", "ops-common", *OP_PACKAGES}
-    assert set(environment.ops()) >= set(EVA_OPS)
+    assert environment.ops() == sorted(itertools.chain(*OPS.values()))
 
 
 def test_a_third_partys_plugin(environment, checkout):

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import functools
 import json
 import multiprocessing
 import sys
@@ -17,26 +16,23 @@ import torch
 import triton
 from tqdm import tqdm
 
-from tests.benchmarks import eva, measure
+from tests.benchmarks import eva, measure, wy
+from tests.benchmarks.rows import Contender, Row
 
-CONTENDERS: dict[str, measure.Contender] = {
-    "eva_attention": eva.fused,
-    "eva_prep_kv+eva_agg": eva.composed,
-    "FlexAttention": eva.flex,
-}
+ROWS: dict[str, Any] = eva.ROWS | wy.ROWS
 
 Results = dict[tuple[str, str], dict[str, Any]]
 
 
-def run(rows: list[str], contenders: dict[str, measure.Contender], timeout: float) -> Results:
+def run(contenders: dict[str, dict[str, Contender]], timeout: float) -> Results:
     """A contender that fails or stalls gets that as its result, and the rest go on."""
-    results: Results = {(row, name): {} for row in rows for name in contenders}
+    results: Results = {(row, name): {} for row in contenders for name in contenders[row]}
     with contextlib.ExitStack() as stack:
         workers, warming = {}, {}
         for row, name in results:
             cache = stack.enter_context(tempfile.TemporaryDirectory())
             workers[row, name] = stack.enter_context(multiprocessing.get_context("spawn").Pool(1))
-            job = eva.ROWS[row], contenders[name], cache
+            job = ROWS[row], contenders[row][name], cache
             warming[row, name] = workers[row, name].apply_async(measure.warm_up, job)
 
         def record(key: tuple[str, str], job: AsyncResult[Any], seconds: float) -> None:
@@ -55,11 +51,15 @@ def run(rows: list[str], contenders: dict[str, measure.Contender], timeout: floa
     return results
 
 
-def floor(row: eva.Row, ceilings: dict[str, float]) -> dict[str, float]:
+def floor(row: Row, ceilings: dict[str, float]) -> dict[str, float]:
     return {
         f"{part}_ms": max(flops / ceilings["flops_per_ms"], size / ceilings["bytes_per_ms"])
         for part, (flops, size) in row.work().items()
     }
+
+
+def _best_times(result: dict[str, Any]) -> list[str]:
+    return [f"{min(result[part]):.2f}" for part in ("forward_ms", "training_ms")]
 
 
 def table(report: dict[str, Any]) -> str:
@@ -74,38 +74,42 @@ def table(report: dict[str, Any]) -> str:
             if "failure" in r:
                 cells.append([contender, f"failed: {r['failure']}"])
                 continue
-            out, *grads = r["errors"].values()
-            worst = torch.tensor(grads).max()  # unlike `max`, it keeps a NaN
-            times = [f"{min(r[part]):.2f}" for part in ("forward_ms", "training_ms")]
+            errors = torch.tensor(list(r["errors"].values()))
+            of_output = torch.tensor([name.startswith("out") for name in r["errors"]])
+            # Unlike `max`, a tensor's keeps a NaN.
+            worst = [f"{errors[part].max():.1e}" for part in (of_output, ~of_output)]
             costs = [f"{r['peak_mib']:,.0f}", f"{r['first_call_s']:.0f}"]
-            cells.append([contender, *times, *costs, f"{out:.1e}", f"{worst:.1e}"])
+            cells.append([contender, *_best_times(r), *costs, *worst])
+            for variation, times in r.get("variations", {}).items():
+                cells.append([f"{contender}, {variation}", *_best_times(times), "", "", "", ""])
         lines += [f"| {' | '.join([name, *line])} |" for line in cells]
     return "\n".join(lines)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=eva.ROWS, default=list(eva.ROWS))
-    parser.add_argument("--no-peers", action="store_true", help="leave out FlexAttention")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument(
-        "--upstream", type=Path, help=f"a folder with EvaByte's {' and '.join(eva.UPSTREAM_FILES)}"
+        "--no-peers", action="store_true", help="leave out FlexAttention, fla and FlashQLA"
     )
+    files = f"EvaByte's {' and '.join(eva.UPSTREAM_FILES)}, or fla's {wy.UPSTREAM_FILE}"
+    parser.add_argument("--upstream", type=Path, help=f"a folder with {files}")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="file to write")
     parser.add_argument("--timeout", type=float, default=600, help="seconds allowed to compile")
     args = parser.parse_args()
 
-    contenders = {n: c for n, c in CONTENDERS.items() if not (args.no_peers and c is eva.flex)}
-    if args.upstream:
-        for name in eva.UPSTREAM_FILES:
-            if not (args.upstream / name).is_file():
-                parser.error(f"--upstream must hold {name}, got {args.upstream}")
-        contenders["EvaByte"] = functools.partial(eva.upstream, folder=args.upstream)
+    contenders = {row: ROWS[row].contenders(not args.no_peers, args.upstream) for row in args.rows}
+    if args.upstream and all(
+        row.contenders(False, args.upstream).keys() == row.contenders(False, None).keys()
+        for row in ROWS.values()
+    ):
+        parser.error(f"--upstream must hold {files}, got {args.upstream}")
     if args.json.is_dir() or not args.json.parent.is_dir():
         parser.error(f"--json must be a file in an existing folder, got {args.json}")
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU, and PyTorch finds none")
 
-    results, ceilings = run(args.rows, contenders, args.timeout), measure.ceilings()
+    results, ceilings = run(contenders, args.timeout), measure.ceilings()
     report = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
@@ -113,9 +117,9 @@ def main() -> int:
         "ceilings": ceilings,
         "rows": {
             row: {
-                "shape": dataclasses.asdict(eva.ROWS[row]),
-                "floor": floor(eva.ROWS[row], ceilings),
-                "results": {name: results[row, name] for name in contenders},
+                "shape": dataclasses.asdict(ROWS[row]),
+                "floor": floor(ROWS[row], ceilings),
+                "results": {name: results[row, name] for name in contenders[row]},
             }
             for row in args.rows
         },

@@ -6,13 +6,14 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from eva_ops import eva_agg, eva_attention, eva_prep_kv
+from tests.benchmarks.rows import NINE_DOCUMENTS, Call, Contender, Tensors
 
 UPSTREAM_FILES = ("eva_prep_kv_kernel.py", "eva_agg_kernel.py")
 
@@ -42,35 +43,42 @@ class Row:
         flops, tensor = 4 * pairs * row, 2 * self.length * row
         return {"forward": (flops, 4 * tensor), "training": (3.5 * flops, 12 * tensor)}
 
+    def make_inputs(self, device: str) -> tuple[Tensors, list[Tensor]]:
+        torch.manual_seed(0)
+        normal = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+        rows = self.batch, self.length, self.heads, self.head_size
+        q, k, v, d_out = (normal(rows).transpose(1, 2) for _ in range(4))
+        pooling = 1, self.heads, 1, 1, self.head_size
+        mu, phi = (normal(pooling) * self.head_size**-0.5 for _ in range(2))
+        inputs = {"q": q, "k": k, "v": v, "mu": mu, "phi": phi}
+        return {name: x.requires_grad_() for name, x in inputs.items()}, [d_out]
+
+    def checked_part(self, x: Tensor) -> Tensor:
+        return x[:, :2]
+
+    def reference(self, inputs: Tensors) -> Call:
+        return fused(self, inputs, backend="torch")
+
+    def variations(self) -> dict[str, Callable[[Tensors], object]]:
+        return {}
+
+    def contenders(self, peers: bool, upstream: Path | None) -> dict[str, Contender]:
+        found: dict[str, Contender] = {"eva_attention": fused, "eva_prep_kv+eva_agg": composed}
+        if peers:
+            found["FlexAttention"] = flex
+        if upstream and all((upstream / name).is_file() for name in UPSTREAM_FILES):
+            found["EvaByte"] = functools.partial(evabyte, folder=upstream)
+        return found
+
 
 ROWS = {
     "E1": Row(1, 32768),
     "E2": Row(4, 8192),
-    "E3": Row(
-        1, 32768, document_ends=(5003, 5710, 14001, 14130, 16555, 27011, 28000, 31001, 32768)
-    ),
+    "E3": Row(1, 32768, document_ends=NINE_DOCUMENTS),
 }
 
 
-class Call(NamedTuple):
-    run: Callable[[], Tensor]
-    leaves: dict[str, Tensor]
-    """What the backward differentiates. Those named like the op's inputs are checked."""
-
-
-def make_inputs(row: Row, device: str) -> tuple[dict[str, Tensor], Tensor]:
-    """The op's bfloat16 tensors, and the output's gradient."""
-    torch.manual_seed(0)
-    normal = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
-    q, k, v, d_out = (
-        normal(row.batch, row.length, row.heads, row.head_size).transpose(1, 2) for _ in range(4)
-    )
-    mu, phi = (normal(1, row.heads, 1, 1, row.head_size) * row.head_size**-0.5 for _ in range(2))
-    inputs = {"q": q, "k": k, "v": v, "mu": mu, "phi": phi}
-    return {name: x.requires_grad_() for name, x in inputs.items()}, d_out
-
-
-def fused(row: Row, inputs: dict[str, Tensor], backend: Any = "auto") -> Call:
+def fused(row: Row, inputs: Tensors, backend: Any = "auto") -> Call:
     doc_ids = row.doc_ids(inputs["q"].device) if row.document_ends else None
     options: dict[str, Any] = {"window_size": row.window, "chunk_size": row.chunk}
     return Call(
@@ -97,7 +105,7 @@ def _dense_masks(row: Row, device: torch.device) -> list[Any]:
 
 def composed(
     row: Row,
-    inputs: dict[str, Tensor],
+    inputs: Tensors,
     prep_kv: Callable[..., Any] = eva_prep_kv,
     agg: Callable[..., Tensor] = eva_agg,
 ) -> Call:
@@ -112,7 +120,7 @@ def composed(
     return Call(run, inputs)
 
 
-def upstream(row: Row, inputs: dict[str, Tensor], folder: Path) -> Call:
+def evabyte(row: Row, inputs: Tensors, folder: Path) -> Call:
     sys.path.insert(0, str(folder))
     prep, agg = (importlib.import_module(Path(name).stem) for name in UPSTREAM_FILES)
     if row.document_ends:
@@ -122,7 +130,7 @@ def upstream(row: Row, inputs: dict[str, Tensor], folder: Path) -> Call:
     return composed(row, inputs, prep.eva_prep_kv_func_triton, agg.eva_agg_func_triton)
 
 
-def flex(row: Row, inputs: dict[str, Tensor]) -> Call:
+def flex(row: Row, inputs: Tensors) -> Call:
     """FlexAttention over summaries and tokens that are already pooled and joined, untimed."""
     q, k, v, mu, phi = inputs.values()
     with torch.no_grad():

@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 from triton.testing import do_bench
 
-from ops_common.testing._accuracy import relative_error
-from tests.benchmarks import eva
+from ops_common.testing._accuracy import relative_error, tensors
+from tests.benchmarks.rows import Call, Contender, Row, Tensors
 
 # A busy H100 reaches its power limit and slows by up to 13%, so each timing starts rested.
 _REST_SECONDS = 0.5
-_CHECKED_HEADS = 2
-
-Contender = Callable[[eva.Row, dict[str, Tensor]], eva.Call]
 
 
 def _times(function: Callable[[], Any]) -> list[float]:
@@ -38,51 +35,63 @@ def ceilings() -> dict[str, float]:
     }
 
 
-def _step(call: eva.Call, d_out: Tensor) -> dict[str, Tensor]:
-    out = call.run()
-    grads = torch.autograd.grad(out, list(call.leaves.values()), d_out)
-    return {"out": out.detach()} | {f"d{n}": g for n, g in zip(call.leaves, grads, strict=True)}
+def step(call: Call, d_outs: list[Tensor]) -> Tensors:
+    """A forward and backward. The outputs are `out`, `out1` and so on."""
+    outs = tensors(call.run())
+    grads = torch.autograd.grad(outs, list(call.leaves.values()), d_outs)
+    results = {f"out{i or ''}": x.detach() for i, x in enumerate(outs)}
+    return results | {f"d{name}": grad for name, grad in zip(call.leaves, grads, strict=True)}
 
 
-def _errors(row: eva.Row, results: dict[str, Tensor], inputs: Any, d_out: Tensor) -> Any:
-    """Against the PyTorch backend in float64, on the first heads."""
-    heads = slice(_CHECKED_HEADS)
-    wide = {name: x[:, heads].detach().double().requires_grad_() for name, x in inputs.items()}
-    expected = _step(eva.fused(row, wide, backend="torch"), d_out[:, heads].double())
-    return {n: relative_error(results[n][:, heads], x) for n, x in expected.items() if n in results}
+def errors(row: Row, results: Tensors, inputs: Tensors, d_outs: list[Tensor]) -> dict[str, float]:
+    """Against the PyTorch backend in float64."""
+    part = row.checked_part
+    wide = {name: part(x).detach().double().requires_grad_() for name, x in inputs.items()}
+    expected = step(row.reference(wide), [part(x).double() for x in d_outs])
+    return {n: relative_error(part(results[n]), x) for n, x in expected.items() if n in results}
 
 
-_prepared: list[tuple[eva.Call, Tensor]] = []
+_prepared: list[tuple[Row, Call, list[Tensor]]] = []
 
 
-def warm_up(row: eva.Row, contender: Contender, cache: str) -> dict[str, Any]:
+def warm_up(row: Row, contender: Contender, cache: str) -> dict[str, Any]:
     """Compile and check. All processes do this at once."""
-    os.environ.update(TRITON_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
+    for compiler in ("TRITON", "TORCHINDUCTOR", "TILELANG"):
+        os.environ[f"{compiler}_CACHE_DIR"] = cache
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    inputs, d_out = eva.make_inputs(row, "cuda")
+    inputs, d_outs = row.make_inputs("cuda")
     call = contender(row, inputs)
     started = time.perf_counter()
-    results = _step(call, d_out)
+    results = step(call, d_outs)
     torch.cuda.synchronize()
     first_call = time.perf_counter() - started
     with torch.no_grad():
         call.run()
-    _prepared.append((call, d_out))
-    errors = _errors(row, results, inputs, d_out)
+    _prepared.append((row, call, d_outs))
+    found = errors(row, results, inputs, d_outs)
     del results
     torch.cuda.empty_cache()
-    return {"first_call_s": first_call, "errors": errors}
+    return {"first_call_s": first_call, "errors": found}
 
 
 def time_prepared() -> dict[str, Any]:
     """Time what `warm_up` prepared. Only one process does this at a time."""
-    call, d_out = _prepared.pop()
+    row, call, d_outs = _prepared.pop()
+
+    def times() -> dict[str, Any]:
+        return {
+            "forward_ms": _times(torch.no_grad()(call.run)),
+            "training_ms": _times(lambda: step(call, d_outs)),
+        }
+
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    _step(call, d_out)
+    step(call, d_outs)
     peak = torch.cuda.max_memory_allocated() - before
-    return {
-        "forward_ms": _times(torch.no_grad()(call.run)),
-        "training_ms": _times(lambda: _step(call, d_out)),
-        "peak_mib": peak / 2**20,
-    }
+    result: dict[str, Any] = times() | {"peak_mib": peak / 2**20, "variations": {}}
+    for name, change in row.variations().items():
+        with torch.no_grad():
+            change(call.leaves)
+        result["variations"][name] = times()
+    torch.cuda.empty_cache()
+    return result

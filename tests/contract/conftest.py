@@ -58,5 +58,22 @@ def packed_op(request, backend, device):
 
 
 @pytest.fixture
+def pack():
+    def pack(example, offsets, dtype=torch.int32):
+        """The example with these offsets, and a different state for each sequence."""
+        device = example.arguments["v"].device
+        count = torch.arange(1, len(offsets), device=device)
+        states = {
+            name: x[:1] / count.view(-1, *[1] * (x.dim() - 1))
+            for name, x in example.floats.items()
+            if name in example.states
+        }
+        offsets = torch.tensor(offsets, dtype=dtype, device=device)
+        return example.replace(cu_seqlens=offsets, **states)
+
+    return pack
+
+
+@pytest.fixture
 def same_bits():
     return functools.partial(torch.testing.assert_close, rtol=0, atol=0)

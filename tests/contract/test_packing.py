@@ -10,11 +10,6 @@ import torch
 from ops_common.testing._accuracy import cotangent
 
 
-def pack(example, offsets, dtype=torch.int32):
-    device = example.arguments["v"].device
-    return example.replace(cu_seqlens=torch.tensor(offsets, dtype=dtype, device=device))
-
-
 def rows(x, axes, start, stop):
     return x.narrow(axes.index("t"), start, stop - start)
 
@@ -44,7 +39,7 @@ def change(example, start, stop, edit):
     ],
     ids=str,
 )
-def test_accurate(packed_op, offsets, length, offset_type):
+def test_accurate(packed_op, pack, offsets, length, offset_type):
     example = pack(packed_op.example(torch.bfloat16, length=length), offsets, offset_type)
     if offsets[-1]:
         packed_op.check(example)
@@ -52,19 +47,20 @@ def test_accurate(packed_op, offsets, length, offset_type):
     assert not any(x.any() for x in rest.values())
 
 
-def test_each_sequence_gets_what_it_would_alone(packed_op):
+def test_each_sequence_gets_what_it_would_alone(packed_op, pack):
     offsets = [0, 7, 110, 165]
-    example = packed_op.example(length=165)
-    results = packed_op.run(pack(example, offsets))
-    for start, stop in itertools.pairwise(offsets):
-        alone = example.replace(
-            **{n: rows(example.arguments[n], a, start, stop) for n, a in example.axes.items()}
-        )
+    example = pack(packed_op.example(length=165), offsets)
+    results = packed_op.run(example)
+    for n, (start, stop) in enumerate(itertools.pairwise(offsets)):
 
-        def incoming(index, x, start=start, stop=stop):
-            whole = cotangent(index, results[f"output{index}"])
-            return rows(whole, example.output_axes[index], start, stop)
+        def part(x, axes, n=n, start=start, stop=stop):
+            return rows(x, axes, start, stop) if "t" in axes else x[n : n + 1]
 
+        def incoming(index, x, part=part):
+            return part(cotangent(index, results[f"output{index}"]), example.output_axes[index])
+
+        parts = {name: part(example.arguments[name], a) for name, a in example.axes.items()}
+        alone = example.replace(cu_seqlens=None, **parts)
         expected = per_token(alone, packed_op.run(alone, incoming=incoming), 0, stop - start)
         actual = per_token(example, results, start, stop)
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
@@ -73,7 +69,7 @@ def test_each_sequence_gets_what_it_would_alone(packed_op):
 @pytest.mark.parametrize(
     "edit", [torch.Tensor.neg_, lambda x: x.fill_(torch.nan)], ids=["other_values", "nan"]
 )
-def test_changing_one_sequence_changes_no_bit_of_another(packed_op, edit, same_bits):
+def test_changing_one_sequence_changes_no_bit_of_another(packed_op, pack, edit, same_bits):
     example = pack(packed_op.example(torch.bfloat16, length=200), [0, 61, 130, 195])
     changed = change(change(example, 61, 130, edit), 195, 200, edit)
     before, after = packed_op.run(example), packed_op.run(changed)
@@ -83,18 +79,18 @@ def test_changing_one_sequence_changes_no_bit_of_another(packed_op, edit, same_b
     assert not torch.equal(old, new)
 
 
-def test_offsets_may_be_edited_in_place(packed_op, same_bits):
+def test_offsets_may_be_edited_in_place(packed_op, pack, same_bits):
     example = pack(packed_op.example(length=70), [0, 10, 70])
     packed_op.call(**example.arguments)
     example.arguments["cu_seqlens"][1] = 55
     same_bits(packed_op.run(example), packed_op.run(pack(example, [0, 55, 70])))
 
 
-def test_offsets_may_be_strided_and_on_the_cpu(packed_op, same_bits):
+def test_offsets_may_be_strided_and_on_the_cpu(packed_op, pack, same_bits):
     example = packed_op.example(length=70)
     offsets = torch.tensor([0, -1, 55, -1, 70])[::2]
-    results = packed_op.run(example.replace(cu_seqlens=offsets))
-    same_bits(results, packed_op.run(pack(example, [0, 55, 70])))
+    example = pack(example, [0, 55, 70])
+    same_bits(packed_op.run(example.replace(cu_seqlens=offsets)), packed_op.run(example))
 
 
 @pytest.mark.parametrize(
@@ -111,11 +107,13 @@ def test_offsets_may_be_strided_and_on_the_cpu(packed_op, same_bits):
     ids=["decreasing", "late_start", "too_long", "matrix", "empty", "float", "list"],
 )
 def test_bad_offsets(packed_op, offsets, error):
+    example = packed_op.example(length=100)
+    example = example.replace(cu_seqlens=offsets, **dict.fromkeys(example.states))
     with pytest.raises(error, match="cu_seqlens"):
-        packed_op.call(**packed_op.example(length=100).arguments, cu_seqlens=offsets)
+        packed_op.call(**example.arguments)
 
 
-def test_offsets_need_a_batch_of_one(packed_op):
+def test_offsets_need_a_batch_of_one(packed_op, pack):
     with pytest.raises(ValueError, match=r"cu_seqlens.*batch.*2"):
         packed_op.run(pack(packed_op.example(batch=2), [0, 100]))
 
@@ -127,6 +125,7 @@ name, backend = sys.argv[1:]
 factory = pkgutil.resolve_name(opregistry.spec(name).example)
 example = make_example(factory, Sizes(), torch.bfloat16, "cuda")
 offsets = torch.tensor([0, 900, 50], device="cuda")
+example = example.replace(**dict.fromkeys(example.states))
 opregistry.get(name)(**example.arguments, cu_seqlens=offsets, backend=backend)
 torch.cuda.synchronize()
 """

@@ -100,10 +100,10 @@ def test_compiles_with_one_tensor_given_twice(torch_op, same_bits):
     torch.testing.assert_close(differentiate(function, {"v": v}), differentiate(call, {"v": v}))
 
 
-def test_compiles_with_offsets(packed_op, same_bits):
+def test_compiles_with_offsets(packed_op, pack, same_bits):
     function = compiled(packed_op, backend="aot_eager")
     for middle in (10, 55):
-        example = packed_op.example(length=70).replace(cu_seqlens=offsets(packed_op, 0, middle, 70))
+        example = pack(packed_op.example(length=70), [0, middle, 70])
         same_bits(differentiate(function, example.arguments), packed_op.run(example))
 
 
@@ -137,9 +137,9 @@ def test_a_cuda_graph_replays_with_other_values(op, same_bits):
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_replays_with_other_offsets(packed_op, same_bits):
+def test_a_cuda_graph_replays_with_other_offsets(packed_op, pack, same_bits):
     example = packed_op.example(torch.bfloat16, length=300)
-    example = example.replace(cu_seqlens=offsets(packed_op, 0, 100, 200, 300))
+    example = pack(example, [0, 100, 200, 300])
     graph, results, run = capture(packed_op, example)
     example.arguments["cu_seqlens"].copy_(offsets(packed_op, 0, 3, 3, 277))
     graph.replay()

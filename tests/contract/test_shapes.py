@@ -21,7 +21,9 @@ def test_empty_input(op, empty):
     ]
     for name, x in example.floats.items():
         assert results[f"d{name}"].shape == x.shape
-        assert not results[f"d{name}"].any()
+        assert name in example.states or not results[f"d{name}"].any()
+    if example.states:
+        op.check(example)
 
 
 def test_head_counts(op):

@@ -30,11 +30,12 @@ def test_triton_refuses_float64(triton_op):
 @pytest.mark.parametrize("gate_type", [torch.float16, torch.float32, torch.float64], ids=str)
 def test_gates_may_have_any_float_type(op, gate_type):
     example = op.example(torch.bfloat16, length=60)
-    example = example.replace(**{n: example.arguments[n].to(gate_type) for n in example.gates})
+    free = example.gates + example.states
+    example = example.replace(**{n: example.arguments[n].to(gate_type) for n in free})
     results = op.run(example)
     require(measure(results, op.reference, example))
     assert results["output0"].dtype == torch.bfloat16
-    assert all(results[f"d{name}"].dtype == gate_type for name in example.gates)
+    assert all(results[f"d{name}"].dtype == gate_type for name in free)
 
 
 def test_mixed_operands_are_promoted(op, same_bits):

@@ -10,7 +10,10 @@ from typing import Any
 
 from opregistry._plugins import GROUP, OpSpec, collect
 
-_OUR_PACKAGES = {"eva_agg": "eva-ops", "eva_attention": "eva-ops", "eva_prep_kv": "eva-ops"}
+_OUR_PACKAGES = {
+    **dict.fromkeys(["eva_agg", "eva_attention", "eva_prep_kv"], "eva-ops"),
+    **dict.fromkeys(["chunk_gated_delta_rule", "wy_prepare"], "wy-ops"),
+}
 
 
 @dataclass

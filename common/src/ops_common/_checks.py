@@ -53,6 +53,17 @@ def check_integer(name: str, value: Any, least: int, most: int) -> int:
     return int(value)
 
 
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, int)) and value is not None:
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+    return bool(value)
+
+
+def check_length(name: str, length: int) -> None:
+    if length > MAX_LENGTH:
+        raise ValueError(f"{name} must have a length of at most {MAX_LENGTH}, got {length}")
+
+
 def check_head_size(name: str, x: Tensor) -> None:
     if not 1 <= x.shape[-1] <= MAX_HEAD_SIZE:
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,8 @@ class Config:
     stages: int
     descriptors: bool = False
     """Load through tensor descriptors (the copy engine of sm_90 and later), not pointers."""
+    registers: int | None = None
+    """A limit for each thread on NVIDIA cards, so that more programs share a processor."""
 
     def __post_init__(self) -> None:
         for name, least in (("resident", 16), ("streamed", 16), ("warps", 1)):
@@ -28,11 +31,16 @@ class Config:
                 raise ValueError(f"{name} must be a power of two from {least}, got {value!r}")
         if not isinstance(self.stages, int) or self.stages < 1:
             raise ValueError(f"stages must be an integer from 1, got {self.stages!r}")
+        if self.registers is not None and self.registers not in range(24, 256):
+            raise ValueError(f"registers must be None or from 24 to 255, got {self.registers!r}")
 
     @property
     def options(self) -> dict[str, int]:
         # Fusion is the default, but Triton 3.9 warns unless it is asked for.
-        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        if self.registers is not None and _device.current_device().arch.startswith("sm_"):
+            options["maxnreg"] = self.registers
+        return options
 
 
 @dataclass(frozen=True)
@@ -56,15 +64,18 @@ class Table:
 
     def __init__(self, *tiers: Tier) -> None:
         self.tiers = tiers
+        self._entry = functools.cache(self._find_entry)
         _kernels.update(name for entry in tiers[-1].entries.values() for name in entry)
 
     def tier(self, device: _device.Device) -> Tier:
         return next(tier for tier in self.tiers if tier.serves(device))
 
+    def _find_entry(self, device: _device.Device, itemsize: int, size: int) -> Mapping[str, Config]:
+        entries = self.tier(device).entries
+        return entries[min(key for key in entries if key[0] == itemsize and key[1] >= size)]
+
     def lookup(self, kernel: str, itemsize: int, head_size: int) -> Config:
-        entries = self.tier(_device.current_device()).entries
-        key = min(key for key in entries if key[0] == itemsize and key[1] >= head_size)
-        config = entries[key][kernel]
+        config = self._entry(_device.current_device(), itemsize, head_size)[kernel]
         return dataclasses.replace(config, **_overrides[kernel]) if kernel in _overrides else config
 
 
@@ -73,12 +84,16 @@ _overrides: dict[str, dict[str, Any]] = {}
 _kernels: set[str] = set()
 
 
+def overridden() -> bool:
+    return bool(_overrides)
+
+
 @contextlib.contextmanager
 def override_config(kernel: str, **settings: Any) -> Iterator[None]:
     """Replace some launch settings of one kernel, in all threads, until the block ends.
 
     `kernel` is a name such as `"eva.forward"`; the settings are `resident`, `streamed`, `warps`,
-    `stages` and `descriptors`.
+    `stages`, `descriptors` and `registers`.
     """
     for name in opregistry.names():
         # An op's package declares its table when the op is loaded. A broken one has no kernels.

@@ -1,6 +1,7 @@
 """Which type an op computes in."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,10 +19,14 @@ def promote(*operands: Tensor) -> list[Tensor]:
     """The operands in one common type, for an `autograd.Function`."""
     operands = tuple(autocast(x) for x in operands)
     dtype = functools.reduce(torch.promote_types, [x.dtype for x in operands])
+    return distinct(*(x.to(dtype) for x in operands))
+
+
+def distinct(*tensors: Any) -> list[Any]:
+    """Dynamo refuses a Function that is given one tensor twice, as in f(x, x, x)."""
     if torch.compiler.is_compiling():
-        # Dynamo refuses a Function that is given one tensor twice, as in f(x, x, x).
-        return [x.to(dtype).view_as(x) for x in operands]
-    return [x.to(dtype) for x in operands]
+        return [None if x is None else x.view_as(x) for x in tensors]
+    return list(tensors)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

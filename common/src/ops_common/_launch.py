@@ -5,56 +5,75 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ops_common import _device
-
-# Triton compiles one variant for integers that 16 divides and one for the rest. Keeping every
-# stride and width in the first class gives vector loads, and no compilation for a new length.
-ALIGNMENT = 16
+from ops_common._sizes import ALIGNMENT, block_width, padded
 
 
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def padded(width: int) -> int:
-    return cdiv(width, ALIGNMENT) * ALIGNMENT
-
-
-def block_width(width: int) -> int:
-    """The width of a tile that holds `width` columns."""
-    return max(ALIGNMENT, 1 << (width - 1).bit_length())
+class _Descriptor(TensorDescriptor):  # type: ignore[misc]
+    def __post_init__(self) -> None:
+        """`aligned` has seen to what Triton checks here, at 4 µs a descriptor."""
 
 
 def _strides(x: Tensor) -> list[int]:
-    """All strides but the last. An axis of size 1 may have any, so it gets an aligned one."""
-    return [s if n > 1 else ALIGNMENT for n, s in zip(x.shape[:-1], x.stride(), strict=False)]
+    """Those of `[B, H, T, D]`. An axis of size 1 may have any, so it gets an aligned one."""
+    batch, heads, rows, _ = x.shape
+    strides = list(x.stride())
+    if batch < 2:
+        strides[0] = ALIGNMENT
+    if heads < 2:
+        strides[1] = ALIGNMENT
+    if rows < 2:
+        strides[2] = ALIGNMENT
+    return strides
 
 
 def aligned(x: Tensor) -> Tensor:
     """`x` if its rows are contiguous and aligned, else a copy padded with zero columns."""
-    width = x.shape[-1]
-    if x.stride(-1) == 1 and not any(n % ALIGNMENT for n in (x.data_ptr(), width, *_strides(x))):
+    width = x.shape[3]
+    batch, head, row, column = _strides(x)
+    if column == 1 and (x.data_ptr() | width | batch | head | row) % ALIGNMENT == 0:
         return x
-    copy = x.new_zeros(*x.shape[:-1], padded(width))
+    copy = x.new_zeros(*x.shape[:3], padded(width))
     copy[..., :width] = x
     return copy
 
 
 def pointer_operand(x: Tensor) -> tuple[Any, ...]:
     """An aligned `[B, H, T, D]` tensor for `open_rows`. A B or H of size 1 broadcasts."""
-    batch, head, row = _strides(x)
-    return x, batch * (x.shape[0] > 1), head * (x.shape[1] > 1), row, x.shape[3]
+    batch, heads, rows, width = x.shape
+    per_batch, per_head, per_row, _ = x.stride()
+    return x, per_batch * (batch > 1), per_head * (heads > 1), per_row * (rows > 1), width
 
 
-def operand(x: Tensor, rows: int, descriptor: bool) -> Any:
-    """An aligned `[B, H, T, D]` tensor for `open_rows`, to be read `rows` rows at a time."""
+def operand(x: Tensor, rows: int, descriptor: bool, columns: int | None = None) -> Any:
+    """An aligned `[B, H, T, D]` tensor for `open_rows`, in tiles of whole rows or `columns`."""
     if not descriptor:
         return pointer_operand(x)
-    block = [1, 1, rows, block_width(x.shape[3])]
-    return TensorDescriptor(x, list(x.shape), [*_strides(x), 1], block)
+    shape = list(x.shape)
+    return _Descriptor(x, shape, _strides(x), [1, 1, rows, columns or block_width(shape[3])])
+
+
+def packed_operand(x: Tensor, rows: int, descriptor: bool, columns: int | None = None) -> Any:
+    """As `operand` for a batch of 1, but the copy engine itself clips each tile at its `stop`."""
+    if not descriptor:
+        return pointer_operand(x)
+    heads = x.as_strided(x.shape[1:], _strides(x)[1:])
+    block = [1, rows, columns or block_width(x.shape[3])]
+    return create_ragged_descriptor(heads, block, ragged_dim=1)
+
+
+def triton_type(dtype: torch.dtype) -> Any:
+    return getattr(tl, str(dtype).removeprefix("torch."))
+
+
+def exact_precision() -> str:
+    """The `input_precision` of `tl.dot` that keeps float32's digits."""
+    return "ieee" if _device.current_device().arch.startswith("gfx") else "tf32x3"
 
 
 def dot_precision(dtype: torch.dtype) -> str | None:
@@ -62,10 +81,9 @@ def dot_precision(dtype: torch.dtype) -> str | None:
     if dtype != torch.float32:
         return None
     # This reflects `set_float32_matmul_precision`, whose getter raises once both APIs were used.
-    relaxed = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    if _device.current_device().arch.startswith("gfx"):
-        return "bf16x3" if relaxed else "ieee"
-    return "tf32" if relaxed else "tf32x3"
+    if torch.backends.cuda.matmul.fp32_precision != "tf32":
+        return exact_precision()
+    return "bf16x3" if _device.current_device().arch.startswith("gfx") else "tf32"
 
 
 @contextlib.contextmanager

@@ -30,6 +30,13 @@ def define(
     return getattr(torch.ops.seqops, name).default
 
 
+def dense_like(x: Tensor, width: int | None = None) -> Tensor:
+    """A dense tensor with its two middle axes in `x`'s order, so that transposing back is free."""
+    order = (0, 2, 1, 3) if x.stride(1) < x.stride(2) else (0, 1, 2, 3)
+    shape = (*x.shape[:3], x.shape[3] if width is None else width)
+    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+
+
 def refuse_second_derivative() -> None:
     """Call first in a backward. `once_differentiable` lets a gradient penalty be silently zero."""
     if torch.is_grad_enabled():

@@ -4,6 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import to_ragged_indices
 
 # Annotates whatever is more than a tensor: an operand, a tuple, or something optional. Triton
 # evaluates annotations, and refuses those of `typing`.
@@ -59,12 +60,31 @@ def _addresses(rows: Rows, index: tl.tensor, column: Value, COLS: tl.constexpr) 
 
 
 @triton.jit
+def _coordinates(rows: Value, start: tl.tensor, stop: tl.tensor, column: Value) -> Value:
+    descriptor, batch, head = rows
+    if len(descriptor.block_shape) == 4:
+        return batch, head, start, column
+    else:
+        outer, inner, row = to_ragged_indices(0, stop, start)
+        return outer, inner, head, row, column
+
+
+@triton.jit
 def gather_rows(
     rows: Rows, index: tl.tensor, valid: tl.tensor, COLS: tl.constexpr, column: Value = 0
 ) -> tl.tensor:
     """The rows at `index`, from `column` on; zero where not `valid` and past the width."""
     addresses, inside = _addresses(rows, index, column, COLS)
     return tl.load(addresses, mask=valid[:, None] & inside, other=0)
+
+
+@triton.jit
+def scatter_rows(
+    rows: Rows, index: tl.tensor, valid: tl.tensor, tile: tl.tensor, column: Value = 0
+) -> None:
+    """The counterpart of `gather_rows`, which writes in the tensor's type."""
+    addresses, inside = _addresses(rows, index, column, tile.shape[1])
+    tl.store(addresses, tile.to(rows.base.dtype.element_ty), mask=valid[:, None] & inside)
 
 
 @triton.jit
@@ -75,28 +95,38 @@ def load_tile(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     CLEAR: tl.constexpr = True,
+    column: Value = 0,
 ) -> tl.tensor:
-    """`ROWS` rows from `start`, zero from row `stop` on and past the width.
+    """`ROWS` rows from `start` and `column`, zero from row `stop` on and past the width.
 
-    A descriptor only clips at the tensor's end, and clearing from `stop` takes the tile through
-    registers. Without `CLEAR`, those rows may hold what the tensor holds there.
+    Unless it is a `packed_operand`, a descriptor only clips at the tensor's end, and clearing from
+    `stop` takes the tile through registers. Without `CLEAR`, those rows may hold what the tensor
+    holds there.
     """
     index = start + tl.arange(0, ROWS)
     if isinstance(rows[0], tl.tensor_descriptor):
-        tile = rows[0].load([rows[1], rows[2], start, 0]).reshape(ROWS, COLS)
-        if CLEAR:
+        tile = rows[0].load(_coordinates(rows, start, stop, column)).reshape(ROWS, COLS)
+        if CLEAR and len(rows[0].block_shape) == 4:
             tile = tl.where((index < stop)[:, None], tile, tl.zeros_like(tile))
     else:
-        tile = gather_rows(rows, index, index < stop, COLS)
+        tile = gather_rows(rows, index, index < stop, COLS, column)
     return tile
 
 
 @triton.jit
-def store_tile(rows: Rows, start: tl.tensor, stop: tl.tensor, tile: tl.tensor) -> None:
-    """Write `tile` from row `start`, in the tensor's type, clipped at `stop` and the width."""
-    index = start + tl.arange(0, tile.shape[0])
-    addresses, inside = _addresses(rows, index, 0, tile.shape[1])
-    tl.store(addresses, tile.to(rows.base.dtype.element_ty), mask=(index < stop)[:, None] & inside)
+def store_tile(
+    rows: Value, start: tl.tensor, stop: tl.tensor, tile: tl.tensor, column: Value = 0
+) -> None:
+    """Write `tile` from row `start`, in the tensor's type, clipped at `stop` and the width.
+
+    Unless it is a `packed_operand`, a descriptor only clips at the tensor's end.
+    """
+    if isinstance(rows[0], tl.tensor_descriptor):
+        block = tile.to(rows[0].dtype).reshape(rows[0].block_shape)
+        rows[0].store(_coordinates(rows, start, stop, column), block)
+    else:
+        index = start + tl.arange(0, tile.shape[0])
+        scatter_rows(rows, index, index < stop, tile, column)
 
 
 @triton.jit

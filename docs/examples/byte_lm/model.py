@@ -1,8 +1,9 @@
-"""A small byte-level language model whose attention comes from the registry."""
+"""A small byte-level language model whose token mixer comes from the registry."""
 
 from dataclasses import dataclass
 
 import torch
+from gated_delta import GatedDelta
 from torch import Tensor, nn
 
 import opregistry
@@ -18,6 +19,7 @@ class Settings:
     window: int
     chunk: int
     backend: str
+    mixer: str = "eva"
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -59,7 +61,12 @@ class Block(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         width = settings.width
-        self.norm, self.mixer = nn.RMSNorm(width, eps=1e-6), Eva(settings)
+        self.norm = nn.RMSNorm(width, eps=1e-6)
+        self.mixer = (
+            Eva(settings)
+            if settings.mixer == "eva"
+            else GatedDelta(width, settings.heads, settings.backend)
+        )
         self.mlp = nn.Sequential(
             nn.RMSNorm(width, eps=1e-6),
             nn.Linear(width, 4 * width),

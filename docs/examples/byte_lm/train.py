@@ -1,4 +1,4 @@
-"""Train a small byte-level language model with EVA attention, and plot its loss."""
+"""Train a small byte-level language model, and plot its loss."""
 
 import argparse
 import math
@@ -12,12 +12,15 @@ from model import ByteModel, Settings
 from tqdm import tqdm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MIXERS = {"eva": "EVA", "gated-delta": "Gated delta rule"}
 
 
 def train(corpus: Corpus, args: argparse.Namespace, backend: str) -> list[float]:
     """Each step's loss, in bits per byte."""
     torch.manual_seed(args.seed)
-    settings = Settings(args.width, args.heads, args.layers, args.window, args.chunk, backend)
+    settings = Settings(
+        args.width, args.heads, args.layers, args.window, args.chunk, backend, args.mixer
+    )
     model = ByteModel(settings).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -62,13 +65,14 @@ def make_parser() -> argparse.ArgumentParser:
         ("steps", 400, "optimizer steps"),
         ("batch", 4, "rows in a step"),
         ("context", 512, "bytes in a row"),
-        ("window", 128, "bytes that are attended to exactly"),
-        ("chunk", 16, "bytes in a summary"),
+        ("window", 128, "bytes that EVA attends to exactly"),
+        ("chunk", 16, "bytes in an EVA summary"),
         ("width", 128, "the model's width"),
-        ("heads", 4, "attention heads"),
+        ("heads", 4, "the mixer's heads"),
         ("layers", 2, "blocks"),
     ):
         add(f"--{name}", type=positive, default=default, help=f"{meaning} (default: {default})")
+    add("--mixer", choices=MIXERS, default="eva", help="what mixes the bytes (default: eva)")
     add("--learning-rate", type=float, default=4e-3, help="at its peak (default: %(default)s)")
     add("--seed", type=int, default=0)
     add(
@@ -103,7 +107,7 @@ def main() -> None:
     if len(curves) > 1:
         gaps = [max(step) - min(step) for step in zip(*curves.values(), strict=True)]
         print(f"gap between backends: mean {statistics.mean(gaps):.4f}, largest {max(gaps):.4f}")
-    plot(curves, f"EVA, {args.context:,} bytes of context", args.plot)
+    plot(curves, f"{MIXERS[args.mixer]}, {args.context:,} bytes of context", args.plot)
     print(f"wrote {args.plot}")
 
 

@@ -36,6 +36,8 @@ class Example:
     """The tensors that may have any float type. Their gradients get a wider tolerance."""
     scale: str | None = None
     """The name of the scale argument."""
+    states: tuple[str, ...] = ()
+    """The tensors that may have any float type, and whose first axis counts sequences."""
 
     def replace(self, **arguments: Any) -> "Example":
         """The same call with some arguments changed or added."""
@@ -47,7 +49,8 @@ class Example:
 
     @property
     def operands(self) -> dict[str, torch.Tensor]:
-        return {name: x for name, x in self.floats.items() if name not in self.gates}
+        others = self.gates + self.states
+        return {name: x for name, x in self.floats.items() if name not in others}
 
 
 def is_float(x: Any) -> bool:

@@ -7,8 +7,8 @@ from torch import Tensor
 from ops_common._checks import (
     BOOL,
     FLOAT,
-    MAX_LENGTH,
     check_head_size,
+    check_length,
     check_shape,
     check_type,
 )
@@ -24,8 +24,7 @@ def check_kv(k: Any, v: Any) -> None:
     check_shape("v", v, "B, Hkv, T, Dv", [*k.shape[:3], None])
     check_head_size("k", k)
     check_head_size("v", v)
-    if k.shape[2] > MAX_LENGTH:
-        raise ValueError(f"k must have a length of at most {MAX_LENGTH}, got {k.shape[2]}")
+    check_length("k", k.shape[2])
 
 
 def check_qkv(q: Any, k: Any, v: Any) -> None:

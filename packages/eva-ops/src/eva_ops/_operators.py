@@ -6,14 +6,13 @@ A backend module has one function for each, of the same name, which fills the ou
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import eva_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
 from eva_ops._problems import AGGREGATION, POOLING, Aggregation, Pooling
 from ops_common._backend import load_backend
 from ops_common._dtypes import accumulator
-from ops_common._library import define
+from ops_common._library import define, dense_like
 
 
 def _operator(
@@ -40,13 +39,6 @@ def _operator(
     return decorate
 
 
-def _like(x: Tensor, width: int | None = None) -> Tensor:
-    """A dense tensor with heads and time in `x`'s order, so that transposing back is free."""
-    order = (0, 2, 1, 3) if x.stride(1) < x.stride(2) else (0, 1, 2, 3)
-    shape = (*x.shape[:3], x.shape[3] if width is None else width)
-    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
-
-
 @_operator(Pooling, ", SymInt summaries, bool save")
 def pool(p: Pooling, summaries: int, save: bool) -> list[Tensor]:
     """The first `summaries` pooled keys and values, and with `save` what the backward needs."""
@@ -61,19 +53,24 @@ def pool(p: Pooling, summaries: int, save: bool) -> list[Tensor]:
 
 @_operator(Pooling, ", Tensor[] saved, Tensor[] d_pooled")
 def pool_backward(p: Pooling, saved: list[Tensor], d_pooled: list[Tensor]) -> list[Tensor]:
-    return [_like(p.k), _like(p.v), p.mu.new_empty(p.mu.shape), p.phi.new_empty(p.phi.shape)]
+    return [
+        dense_like(p.k),
+        dense_like(p.v),
+        p.mu.new_empty(p.mu.shape),
+        p.phi.new_empty(p.phi.shape),
+    ]
 
 
 @_operator(Aggregation, "")
 def aggregate(a: Aggregation) -> list[Tensor]:
     """The output, and each query's log normaliser in the backend's own base."""
     lse = a.q.new_empty(a.q.shape[:3], dtype=accumulator(a.q.dtype))
-    return [_like(a.q, a.v.shape[3]), lse]
+    return [dense_like(a.q, a.v.shape[3]), lse]
 
 
 @_operator(Aggregation, ", Tensor out, Tensor lse, Tensor d_out")
 def aggregate_backward(a: Aggregation, *rest: Tensor) -> list[Tensor]:
-    return [_like(x) for x in a[:3]] + [x.new_empty(x.shape) for x in (a.pooled_k, a.pooled_v)]
+    return [dense_like(x) for x in a[:3]] + [x.new_empty(x.shape) for x in (a.pooled_k, a.pooled_v)]
 
 
 @_operator(
@@ -83,4 +80,4 @@ def attention_backward(
     a: Aggregation, out: Tensor, lse: Tensor, d_out: Tensor, mu: Tensor, phi: Tensor, saved: Any
 ) -> list[Tensor]:
     """`aggregate_backward` and `pool_backward` in one: dq, dk, dv, dμ and dφ."""
-    return [_like(x) for x in a[:3]] + [mu.new_empty(mu.shape), phi.new_empty(phi.shape)]
+    return [dense_like(x) for x in a[:3]] + [mu.new_empty(mu.shape), phi.new_empty(phi.shape)]

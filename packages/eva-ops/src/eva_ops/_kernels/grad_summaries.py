@@ -13,7 +13,8 @@ from eva_ops._kernels.operands import Operands, streamed
 from eva_ops._kernels.query_stream import Readers, key_gradients
 from eva_ops._kernels.segments import SIZES, Row, anchor, document_at, first_reader, summary_tiles
 from ops_common import _device
-from ops_common._launch import cdiv, pointer_operand
+from ops_common._launch import pointer_operand
+from ops_common._sizes import cdiv
 from ops_common._tile import Value, load_tile, open_rows, store_tile
 
 _PROGRAMS_PER_PROCESSOR = 4

@@ -9,14 +9,8 @@ from eva_ops._configs import TABLE
 from eva_ops._kernels.segments import count_slots
 from eva_ops._problems import Aggregation, Pooling
 from ops_common._configs import Config
-from ops_common._launch import (
-    ALIGNMENT,
-    aligned,
-    block_width,
-    dot_precision,
-    operand,
-    pointer_operand,
-)
+from ops_common._launch import aligned, dot_precision, operand, pointer_operand
+from ops_common._sizes import ALIGNMENT, block_width
 
 
 def aligned_pooling(p: Pooling) -> Pooling:

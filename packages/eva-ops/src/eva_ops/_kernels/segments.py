@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ops_common._launch import cdiv
+from ops_common._sizes import cdiv
 from ops_common._tile import Value
 
 # Kernel arguments that Triton must not compile variants for.

@@ -1,0 +1,24 @@
+"""Exports that load at first use, so that the registry can list ops without importing torch."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def lazy_exports(
+    namespace: dict[str, Any], **modules: str
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`, given the module that holds each function.
+
+    The other names in its `__all__` are submodules.
+    """
+    package = namespace["__name__"]
+
+    def load(name: str) -> Any:
+        if name not in namespace["__all__"]:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{package}.{modules.get(name, name)}")
+        namespace[name] = getattr(module, name) if name in modules else module
+        return namespace[name]
+
+    return load, lambda: sorted({*namespace, *namespace["__all__"]})

@@ -1,0 +1,64 @@
+"""How many chunks a call has, and where it cuts long sequences. Shapes alone decide both.
+
+**Slots.** Whatever is kept for each chunk lives in a slot. In a plain batch, the rows' chunks take
+the slots in order. In a packed row, sequence n's chunks start at slot `offsets[n] // chunk + n`,
+which leaves room for its partial chunk, and may leave a slot empty.
+
+**Cuts.** A scan has one program for each sequence and head, too few to fill a GPU when sequences
+are long and heads few. A long sequence is then cut every `span` tokens into segments that are
+scanned side by side. A row's cuts are at least `span` apart, so the one before token p can be
+numbered `p // span - 1` without knowing the other sequences.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from ops_common._sizes import cdiv
+
+# Below these lengths, in tokens, the extra launches cost more than the cuts save.
+SHORTEST_SPAN = 1024
+LONGEST_UNCUT = 4096
+
+
+class Split(NamedTuple):
+    """These are also the names of the kernels' parameters."""
+
+    span: int
+    uncut: int
+    """A sequence of up to this many tokens stays whole."""
+    cuts: int
+    """The most that one row can have."""
+
+
+def slot_count(batch: int, length: int, packed: int | None, chunk: int) -> int:
+    """`packed` is the number of sequences in a packed row."""
+    return batch * cdiv(length, chunk) if packed is None else length // chunk + packed
+
+
+@functools.cache
+def _processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 8
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _most_segments(batch: int, programs: int, device: torch.device) -> int:
+    """Cutting doubles the work, so it takes a GPU that would be more than half idle."""
+    processors = _processors(device)
+    return processors // programs if 0 < 2 * batch * programs < processors else 1
+
+
+def plan_split(batch: int, length: int, programs: int, chunk: int, device: torch.device) -> Split:
+    """`programs` is how many one sequence's scan has."""
+    span = cdiv(cdiv(length, _most_segments(batch, programs, device)), chunk) * chunk
+    span = max(span, SHORTEST_SPAN)
+    uncut = min(max(2 * span, LONGEST_UNCUT), length)
+    return Split(span, uncut, (length - 1) // span if length > uncut else 0)
+
+
+def cut_capacity(batch: int, length: int, programs: int, device: torch.device) -> int:
+    """At least `batch * plan_split(...).cuts`, by arithmetic that needs no guard on the length."""
+    most = _most_segments(batch, programs, device) - 1
+    return batch * torch.sym_min(most, length // SHORTEST_SPAN)

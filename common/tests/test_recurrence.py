@@ -1,0 +1,97 @@
+"""The inverse, the chunk tables and the cuts, apart from any op."""
+
+import itertools
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ops_common._recurrence import plan
+from ops_common._recurrence.chunks import find_chunks
+from ops_common._recurrence.gather import Slots
+from ops_common._recurrence.inverse import inverse_precision, invert_unit_lower
+from ops_common._recurrence.segments import segment_at
+from ops_common.testing._accuracy import relative_error
+
+LENGTHS = st.lists(st.integers(0, 200), min_size=1, max_size=6)
+
+
+@triton.jit
+def _invert(source, target, SIZE: tl.constexpr, PRECISION: tl.constexpr):
+    places = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    tl.store(target + places, invert_unit_lower(tl.load(source + places), PRECISION))
+
+
+@pytest.mark.parametrize("size", [16, 32, 64])
+@pytest.mark.parametrize("entry", [0.01, 0.99, 1.9])
+@pytest.mark.parametrize(
+    ("dtype", "bounded", "tolerance"),
+    [(torch.bfloat16, True, 6e-3), (torch.bfloat16, False, 6e-3), (torch.float32, False, 1e-5)],
+    ids=str,
+)
+def test_the_inverse_for_identical_keys(device, size, entry, dtype, bounded, tolerance):
+    lower = torch.full((size, size), entry, device=device).tril(-1)
+    inverse = torch.empty_like(lower)
+    _invert[(1,)](lower, inverse, size, inverse_precision(dtype, bounded))
+    apart = torch.arange(size)[:, None] - torch.arange(size)
+    expected = (-entry * (1 - entry) ** (apart.double() - 1)).tril(-1) + torch.eye(size)
+    assert relative_error(inverse, expected) < tolerance
+
+
+def offsets_of(lengths, device):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+@given(lengths=LENGTHS, spare=st.integers(1, 70))
+def test_slots_hold_each_token_once(device, lengths, spare):
+    offsets, length = offsets_of(lengths, device), sum(lengths) + spare
+    expected = [
+        [start, min(start + 32, stop)]
+        for first, stop in itertools.pairwise(offsets.tolist())
+        for start in range(first, stop, 32)
+    ]
+    chunks = find_chunks(1, length, offsets, 32)
+    chunks.fill_table()
+    assert [[start, stop] for start, stop in chunks.table.tolist() if start < stop] == expected
+
+    slots = Slots(length, offsets, 32, offsets.device)
+    tokens = torch.arange(1, length + 1, device=device)[None, :, None]
+    gathered = slots.gather(tokens)
+    held = [row[row > 0].tolist() for row in gathered[0, :, 0]]
+    assert held == [list(range(start + 1, stop + 1)) for start, stop in chunks.table.tolist()]
+    assert torch.equal(slots.scatter(gathered), tokens * (tokens <= sum(lengths)))
+
+
+@triton.jit(do_not_specialize=["length", "sequences", "cuts"])
+def _list_segments(out, offsets, length, sequences, cuts):
+    segment = segment_at(tl.program_id(0), offsets, length, sequences, 32, 64, cuts, 16)
+    for i in tl.static_range(9):
+        tl.store(out + 9 * tl.program_id(0) + i, segment[i].to(tl.int32))
+
+
+@given(lengths=LENGTHS, spare=st.integers(1, 70))
+def test_segments_cover_each_sequence_and_share_no_cut(device, lengths, spare):
+    offsets, length = offsets_of(lengths, device), sum(lengths) + spare
+    cuts = (length - 1) // 32
+    out = offsets.new_empty(cuts + len(lengths), 9)
+    _list_segments[(len(out),)](out, offsets, length, len(lengths), cuts)
+    found = sorted(row[2:] for row in out.tolist() if row[0])
+
+    expected = []
+    for n, (first, end) in enumerate(itertools.pairwise(offsets.tolist())):
+        edges = [first, *range(first + 32, end if end - first > 64 else 0, 32), end]
+        for i, (start, stop) in enumerate(itertools.pairwise(edges)):
+            expected.append([n, start, stop, first // 16 + n + 2 * i, i, len(edges) - 2 - i])
+    assert [row[:-1] for row in found] == expected
+    numbers = [cut for *_, later, cut in found if later]
+    assert len(numbers) == len(set(numbers) & set(range(cuts)))
+
+
+@given(batch=st.integers(1, 4), length=st.integers(1, 2**20), programs=st.integers(1, 4))
+def test_there_is_room_for_every_cut(device, batch, length, programs):
+    split = plan.plan_split(batch, length, programs, 64, torch.device(device))
+    assert split.span % 64 == 0
+    assert batch * split.cuts <= plan.cut_capacity(batch, length, programs, torch.device(device))

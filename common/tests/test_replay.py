@@ -1,0 +1,64 @@
+"""Recorded launches, which need a real launcher."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from ops_common._replay import launch, replay
+
+pytestmark = pytest.mark.gpu
+
+
+@triton.jit
+def _add(pair, out, amount, SIZE: tl.constexpr):
+    index = tl.arange(0, SIZE)
+    tl.store(out + index, tl.load(pair[0] + index) + 2 * tl.load(pair[1] + index) + amount)
+
+
+@pytest.fixture
+def add(request):
+    def add(a, b, amount=0):
+        out = torch.empty_like(a)
+
+        def run():
+            add.runs += 1
+            launch(_add, (1,), (a, b), out, SIZE=len(a), amount=amount, num_warps=1)
+
+        replay(run, [a, b, out], amount, request.node.name)
+        torch.testing.assert_close(out, a + 2 * b + amount)
+
+    add.runs = 0
+    return add
+
+
+def vector(size=256, dtype=torch.float32):
+    return torch.randint(9, (size,), device="cuda").to(dtype)
+
+
+def test_other_tensors_of_the_same_layout_reuse_the_recording(add):
+    for a, b in [(vector(), vector()) for _ in range(3)]:
+        add(a, b)
+    assert add.runs == 1
+
+
+def test_anything_else_gets_its_own(add):
+    same = vector()
+    add(same, same)
+    add(vector(), vector())
+    add(vector(), vector(), 5)
+    add(vector(512), vector(512))
+    add(vector(257)[1:], vector())
+    add(vector(), vector(dtype=torch.float16))
+    assert add.runs == 6
+
+
+def test_no_tensor_is_kept(add):
+    add(a := vector(), vector())
+    watcher = weakref.ref(a)
+    del a
+    gc.collect()
+    assert watcher() is None

@@ -1,0 +1,86 @@
+"""Launch settings for the kernels, as `Config(resident, streamed, warps, stages)`.
+
+The key size picks the entry, or for `wy_prepare` the larger head size. `resident` is the values
+that a scan's program holds, and `streamed` the columns that the other kernels take at a time.
+sm_90's 16-bit entries were timed on an H100. The others are chosen to fit the card's shared memory.
+"""
+
+import dataclasses
+
+from ops_common._configs import Config, Table, Tier
+
+
+def _scan(values: int, warps: int, stages: int, descriptors: bool = False) -> Config:
+    return Config(values, 16, warps, stages, descriptors)
+
+
+def _stream(columns: int, warps: int, stages: int, descriptors: bool = False) -> Config:
+    return Config(16, columns, warps, stages, descriptors)
+
+
+def _entry(scan: Config, gradients: Config, stream: Config, **others: Config) -> dict[str, Config]:
+    entry = dict.fromkeys(["scan", "rescan", "map", "reverse_scan", "reverse_map"], scan)
+    entry |= dict.fromkeys(["prepare", "prepare_unnormed", "represent", "grad_represent"], stream)
+    entry |= {"gradients": gradients, **others}
+    return {f"wy.{name}": config for name, config in entry.items()}
+
+
+def _limited(config: Config, registers: int) -> Config:
+    return dataclasses.replace(config, registers=registers)
+
+
+# float32 products take three passes and their operands live in registers, so tiles are small.
+_FLOAT32 = {
+    (4, 128): _entry(_scan(16, 8, 1), _stream(16, 8, 1), _stream(16, 4, 1)),
+    # With no limit given, ptxas falls back to 32 registers here and spills all the rest.
+    (4, 256): _entry(
+        _limited(_scan(16, 8, 1), 255), _limited(_stream(16, 8, 1), 255), _stream(16, 4, 1)
+    ),
+}
+
+_HOPPER_CHUNKS = {
+    # The inverse is bound by latency, and 128 registers let four programs share a processor.
+    "prepare": _limited(_stream(64, 4, 3, True), 128),
+    "represent": _stream(128, 4, 1),
+    "grad_represent": _stream(64, 4, 3),
+}
+
+_HOPPER = {
+    (2, 64): _entry(
+        _scan(64, 4, 2, True), _stream(32, 4, 3, True), _stream(64, 4, 3, True), **_HOPPER_CHUNKS
+    ),
+    (2, 128): _entry(
+        _scan(128, 8, 3, True),
+        _stream(32, 4, 4, True),
+        _stream(64, 4, 3, True),
+        map=_scan(64, 4, 2, True),
+        reverse_map=_scan(64, 4, 2, True),
+        **_HOPPER_CHUNKS,
+    ),
+    (2, 256): _entry(
+        _scan(64, 4, 2, True), _stream(32, 8, 3, True), _stream(64, 4, 3, True), **_HOPPER_CHUNKS
+    ),
+}
+
+_ROOMY = {
+    (2, 128): _entry(_scan(64, 4, 2), _stream(32, 4, 2), _stream(64, 4, 2)),
+    (2, 256): _entry(_scan(32, 4, 2), _stream(32, 8, 2), _stream(64, 4, 2)),
+}
+
+_TIGHT = {
+    (2, 128): _entry(_scan(32, 4, 1), _stream(16, 4, 1), _stream(32, 4, 1)),
+    (2, 256): _entry(_scan(32, 4, 1), _stream(16, 4, 1), _stream(32, 4, 1)),
+}
+
+# Both ways of loading get used, in tiles that keep the interpreter's work small.
+_INTERPRETER = {
+    (2, 256): _entry(_scan(64, 4, 1, True), _stream(64, 4, 1, True), _stream(64, 4, 1, True)),
+    (4, 256): _entry(_scan(64, 4, 1), _stream(64, 4, 1), _stream(64, 4, 1)),
+}
+
+TABLE = Table(
+    Tier(_INTERPRETER, archs=("interpreter",)),
+    Tier(_HOPPER | _FLOAT32, archs=("sm_90",), shared_memory=232_448),
+    Tier(_ROOMY | _FLOAT32, shared_memory=160 * 1024),
+    Tier(_TIGHT | _FLOAT32),
+)

@@ -1,0 +1,115 @@
+"""The Triton backend: each operator as a sequence of launches."""
+
+from torch import Tensor
+
+from ops_common._launch import aligned, staged
+from ops_common._recurrence.chunks import Chunks, find_chunks
+from ops_common._replay import replay
+from wy_ops._kernels import representation
+from wy_ops._kernels.gates import activate, grad_gates
+from wy_ops._kernels.gradients import gradients
+from wy_ops._kernels.operands import Operands, allocate_scratch
+from wy_ops._kernels.prepare import prepare
+from wy_ops._kernels.reverse_scan import reverse_scan
+from wy_ops._kernels.scan import find_states_at_cuts, rescan, scan
+from wy_ops._problems import DeltaRule, Prepared, Representation
+
+
+def _contiguous(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def _readable(p: DeltaRule) -> DeltaRule:
+    """The problem with its tensors laid out for the kernels, which mostly copies nothing."""
+    return DeltaRule._make([*map(aligned, p[:3]), *map(_contiguous, p.optional), *p[8:]])
+
+
+def _by_head(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(1, 2) for x in tensors]
+
+
+def _values_first(p: DeltaRule, state: Tensor | None) -> Tensor | None:
+    return state if state is None or p.v_first else state.mT
+
+
+def delta_rule(given: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor]) -> None:
+    p = _readable(given)
+
+    def run() -> None:
+        x = Operands(p, Prepared(*kept))
+        initial, (o,) = _values_first(p, p.initial), _by_head(*buffers)
+        x.chunks.fill_table()
+        activate(p, x.chunks, x.vectors)
+        prepare(x)
+        if x.split.cuts:
+            find_states_at_cuts(x, initial)
+        scan(x, initial, o, _values_first(p, final))
+        x.chunks.clear_tail(o)
+
+    with staged(out) as buffers:
+        replay(run, [*p[:9], *buffers, final, *kept], *p[9:], p.split)
+
+
+def delta_rule_backward(
+    given: DeltaRule,
+    kept: list[Tensor],
+    d_out: Tensor,
+    d_final: Tensor | None,
+    grads: list[Tensor],
+    optional_grads: list[Tensor | None],
+) -> None:
+    p, d_out, d_final = _readable(given), aligned(d_out), _contiguous(d_final)
+    prepared = Prepared(*kept)
+    scratch = allocate_scratch(p, prepared)
+    dg, d_beta, d_A_log, d_bias, d_initial = optional_grads
+    for grad in (dg, d_beta):
+        if grad is not None and p.cu_seqlens is not None:
+            grad.zero_()
+
+    def run() -> None:
+        x = Operands(p, prepared)
+        do, *dqkv = _by_head(d_out, *buffers)
+        rescan(x, _values_first(p, p.initial), scratch)
+        ends = _values_first(p, d_final), _values_first(p, d_initial)
+        reverse_scan(x, do, ends[0], dqkv[2], ends[1], scratch)
+        gradients(x, do, dqkv, scratch)
+        grad_gates(p, x.chunks, x.vectors, scratch.terms, dg, d_beta, scratch.parts)
+        x.chunks.clear_tail(*dqkv)
+
+    with staged(*grads) as buffers:
+        tensors = [*p[:9], d_out, d_final, *buffers, *optional_grads, *prepared, *scratch]
+        replay(run, tensors, *p[9:], p.split)
+    if scratch.parts is not None:
+        for grad, total in zip((d_A_log, d_bias), scratch.parts.sum(0).unbind(1), strict=True):
+            if grad is not None:
+                grad.copy_(total)
+
+
+def _open(p: Representation, *outputs: Tensor) -> tuple[Chunks, list[Tensor], list[Tensor]]:
+    """The chunks, then k, v and β, and the outputs with the rows of no sequence zeroed."""
+    chunks = find_chunks(p.k.shape[0], p.k.shape[1], p.cu_seqlens, p.chunk)
+    chunks.fill_table()
+    chunks.clear_tail(*(targets := _by_head(*outputs)))
+    return chunks, [*_by_head(aligned(p.k), aligned(p.v)), p.beta.contiguous()], targets
+
+
+def represent(outputs: list[Tensor], p: Representation, g: Tensor, matrices: int) -> None:
+    with staged(*outputs) as buffers:
+        chunks, inputs, targets = _open(p, *buffers)
+        unwanted = [None] * (2 - matrices)
+        representation.represent(chunks, [*inputs, g.contiguous(), *targets, *unwanted])
+
+
+def recompute(outputs: list[Tensor], p: Representation, Aw: Tensor, Au: Tensor) -> None:
+    with staged(*outputs) as buffers:
+        chunks, inputs, targets = _open(p, *buffers)
+        matrices = _by_head(aligned(Aw), aligned(Au))
+        representation.represent(chunks, [*inputs, None, *targets, *matrices])
+
+
+def represent_backward(outputs: list[Tensor], p: Representation, g: Tensor, *rest: Tensor) -> None:
+    d_gates = outputs[2:] if p.cu_seqlens is None else [x.zero_() for x in outputs[2:]]
+    with staged(*outputs[:2]) as buffers:
+        chunks, inputs, targets = _open(p, *buffers)
+        inputs += [g.contiguous(), *_by_head(*map(aligned, rest))]
+        representation.grad_represent(chunks, [*inputs, *targets, *d_gates])

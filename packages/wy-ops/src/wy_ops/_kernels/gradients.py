@@ -1,0 +1,348 @@
+"""The gradients of q and k, a chunk and key head to a program, summed over its value heads.
+
+    dP = dO Uᵀ ∘ D      E = −strict(dV Uᵀ) ∘ D
+    dQ = γ dO Sᵀ + dP K      dK = ρ UHᵀ − γ dV Sᵀ + dPᵀQ + (E + Eᵀ)K
+
+The sums do not fit in registers together, so there are three passes: over pairs of tokens, for dK
+and for dQ. They also leave the terms that `gates` needs. With ⟨,⟩ row by row, and
+W = strict(dP ∘ QKᵀ) + E ∘ KKᵀ,
+
+    PAIRS = rowsum(W) − colsum(W)    QUERY_STATE = γ ⟨dO, QS⟩    KEY_STATE = γ ⟨dV, KS⟩
+    KEY_OUTGOING = ρ ⟨U, KH⟩         THROUGH = γ_end sum(S ∘ H)   D_BETA = ⟨dV, U⟩ / β²
+
+That last form spares reading V and rewriting dV. Where β is too small to divide by, `reverse_scan`
+has left Z in place of dV. Those rows get their β here, and
+
+    D_BETA = −rowsum(strict(ZUᵀ) ∘ D ∘ KKᵀ)      KEY_STATE = γ ⟨Z, KS⟩      BETA_VALUES = ⟨Z, V⟩
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ops_common._launch import operand, pointer_operand
+from ops_common._recurrence.chunks import chunk_at
+from ops_common._replay import launch
+from ops_common._sizes import block_width, cdiv
+from ops_common._tile import Value, gather_rows, load_tile, open_rows, scatter_rows, store_tile
+from wy_ops._kernels.gates import (
+    BETA_VALUES,
+    D_BETA,
+    KEY_OUTGOING,
+    KEY_STATE,
+    PAIRS,
+    QUERY_STATE,
+    TERMS,
+    THROUGH,
+)
+from wy_ops._kernels.operands import Operands, Scratch
+from wy_ops._kernels.vectors import (
+    BETA,
+    KEY_NORM,
+    QUERY_NORM,
+    VECTORS,
+    G,
+    decay_to_end,
+    divisible,
+    load_vector,
+    open_vectors,
+    pair_decay,
+    store_vector,
+    total_decay,
+)
+
+
+class Work(NamedTuple):
+    """Where a program is."""
+
+    slot: tl.tensor
+    batch: tl.tensor
+    start: tl.tensor
+    stop: tl.tensor
+    first_head: tl.tensor
+    group: tl.tensor
+    height: tl.tensor
+    """The value size."""
+    vectors: tl.tensor
+    """The first value head's, as are `terms`."""
+    terms: tl.tensor
+
+
+class Streamed(NamedTuple):
+    """The operands that the passes go through, a block of values at a time."""
+
+    d_out: Value
+    dv: Value
+    updates: Value
+    states: Value
+    d_states: Value
+
+
+@triton.jit
+def _member(at: Work, index: tl.tensor, CHUNK: tl.constexpr) -> Value:
+    """One of the group's value heads, with its vectors and terms."""
+    vectors, terms = at.vectors + index * (VECTORS * CHUNK), at.terms + index * (TERMS * CHUNK)
+    return at.first_head + index, vectors, terms
+
+
+@triton.jit
+def _tokens(
+    x: Value, at: Work, head: tl.tensor, column: Value, CHUNK: tl.constexpr, COLS: tl.constexpr
+) -> tl.tensor:
+    return load_tile(open_rows(x, at.batch, head), at.start, at.stop, CHUNK, COLS, False, column)
+
+
+@triton.jit
+def _updates(
+    x: Value, at: Work, head: tl.tensor, column: Value, CHUNK: tl.constexpr, VALUES: tl.constexpr
+) -> tl.tensor:
+    return load_tile(open_rows(x, at.slot, head), 0, CHUNK, CHUNK, VALUES, False, column)
+
+
+@triton.jit
+def _state(
+    x: Value, at: Work, head: tl.tensor, row: Value, VALUES: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
+    return load_tile(open_rows(x, at.slot, head), row, at.height, VALUES, K, CLEAR=False)
+
+
+@triton.jit
+def _pair_pass(
+    at: Work, resident: Value, operands: Streamed, VALUES: tl.constexpr, PRECISION: tl.constexpr
+) -> Value:
+    """dP, E, and whether any β is small."""
+    q, k, rq, rk = resident
+    CHUNK: tl.constexpr = k.shape[0]
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    dp_sum, e_sum = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
+    smalls = tl.zeros([CHUNK], tl.int32)
+    for index in tl.range(at.group, disable_licm=True):
+        head, vectors, terms = _member(at, index, CHUNK)
+        dp, e = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
+        for column in range(0, at.height, VALUES):
+            do = _tokens(operands.d_out, at, head, column, CHUNK, VALUES)
+            dv = _tokens(operands.dv, at, head, column, CHUNK, VALUES)
+            u = _updates(operands.updates, at, head, column, CHUNK, VALUES)
+            dp = tl.dot(do, u.T, dp, input_precision=PRECISION)
+            e = tl.dot(dv, u.T, e, input_precision=PRECISION)
+        beta = load_vector(vectors, BETA, CHUNK)
+        large = divisible(beta, k.dtype == tl.float16)
+        smalls += tl.where(large, 0, 1)
+        owed = tl.where(large, 1.0, beta)
+        d_beta = tl.sum(tl.where(i == j, e, 0.0), 1) / (beta * beta)
+        decay = pair_decay(vectors, CHUNK, k.dtype == tl.float32)
+        dp, e = dp * decay, tl.where(i > j, -e * decay, 0.0)
+        dp_sum += dp
+        e_sum += owed[:, None] * e
+
+        e *= tl.dot(k, k.T, input_precision=PRECISION) * rk[None, :]
+        store_vector(terms, D_BETA, tl.where(large, d_beta, tl.sum(e, 1) * rk))
+        dp *= tl.dot(q, k.T, input_precision=PRECISION) * rk[None, :]
+        w = tl.where(i > j, dp * rq[:, None], 0.0) + e * (owed * rk)[:, None]
+        store_vector(terms, PAIRS, tl.sum(w, 1) - tl.sum(w, 0))
+    return dp_sum, e_sum, tl.sum(tl.where(tl.arange(0, CHUNK) < at.stop - at.start, smalls, 0)) > 0
+
+
+@triton.jit
+def _key_pass(
+    at: Work,
+    dk: tl.tensor,
+    k: tl.tensor,
+    rk: tl.tensor,
+    operands: Streamed,
+    VALUES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Add what reaches k through the states."""
+    CHUNK: tl.constexpr = k.shape[0]
+    zero = tl.zeros([CHUNK], tl.float32)
+    recalled, outgoing, through = zero, zero, tl.zeros([VALUES], tl.float32)
+    # One loop for heads and blocks, so that its pipeline never drains. It runs against the other
+    # two passes, so that each starts on what the cache still holds.
+    for done in tl.range(at.group * BLOCKS, disable_licm=True):
+        step = at.group * BLOCKS - 1 - done
+        head, vectors, terms = _member(at, step // BLOCKS, CHUNK)
+        column = step % BLOCKS * VALUES
+        state = _state(operands.states, at, head, column, VALUES, k.shape[1])
+        h = _state(operands.d_states, at, head, column, VALUES, k.shape[1])
+        dv = _tokens(operands.dv, at, head, column, CHUNK, VALUES)
+        u = _updates(operands.updates, at, head, column, CHUNK, VALUES)
+        gamma = tl.exp2(load_vector(vectors, G, CHUNK))
+        rho = decay_to_end(vectors, CHUNK, k.dtype == tl.float32)
+        beta = load_vector(vectors, BETA, CHUNK)
+        erased = -gamma * tl.where(divisible(beta, k.dtype == tl.float16), 1.0, beta)
+
+        through += tl.sum(state.to(tl.float32) * h.to(tl.float32), 1)
+        outgoing += tl.sum(tl.dot(k, h.T, input_precision=PRECISION) * u, 1)
+        recalled += tl.sum(tl.dot(k, state.T, input_precision=PRECISION) * dv, 1)
+        dk = tl.dot((u * rho[:, None]).to(k.dtype), h, dk, input_precision=PRECISION)
+        dk = tl.dot((dv * erased[:, None]).to(k.dtype), state, dk, input_precision=PRECISION)
+        if column == 0:
+            store_vector(terms, KEY_STATE, recalled * gamma * rk)
+            store_vector(terms, KEY_OUTGOING, outgoing * rho * rk)
+            total = tl.sum(through) * total_decay(vectors, CHUNK)
+            store_vector(terms, THROUGH, tl.full([CHUNK], total, tl.float32))
+            recalled, outgoing, through = zero, zero, tl.zeros_like(through)
+    return dk
+
+
+@triton.jit
+def _query_pass(
+    at: Work,
+    dq: tl.tensor,
+    q: tl.tensor,
+    rq: tl.tensor,
+    operands: Streamed,
+    VALUES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Add what reaches q through the state."""
+    CHUNK: tl.constexpr = q.shape[0]
+    read = tl.zeros([CHUNK], tl.float32)
+    for step in tl.range(at.group * BLOCKS, disable_licm=True):
+        head, vectors, terms = _member(at, step // BLOCKS, CHUNK)
+        column = step % BLOCKS * VALUES
+        state = _state(operands.states, at, head, column, VALUES, q.shape[1])
+        do = _tokens(operands.d_out, at, head, column, CHUNK, VALUES)
+        gamma = tl.exp2(load_vector(vectors, G, CHUNK))
+        part = tl.dot(do, state, input_precision=PRECISION)
+        read += tl.sum(part * q, 1)
+        dq += part * gamma[:, None]
+        if step % BLOCKS == BLOCKS - 1:
+            store_vector(terms, QUERY_STATE, read * gamma * rq)
+            read = tl.zeros_like(read)
+    return dq
+
+
+@triton.jit
+def _finish_small_rows(at: Work, v: Value, dv: Value, CHUNK: tl.constexpr) -> None:
+    """Where β is small, turn Z into dV and find ⟨Z, V⟩."""
+    tokens = at.start + tl.arange(0, CHUNK)
+    for index in tl.range(at.group, num_stages=1):
+        head, vectors, terms = _member(at, index, CHUNK)
+        values, grads = open_rows(v, at.batch, head), open_rows(dv, at.batch, head)
+        beta = load_vector(vectors, BETA, CHUNK)
+        small = ~divisible(beta, values.base.dtype.element_ty == tl.float16) & (tokens < at.stop)
+        total = tl.zeros([CHUNK], tl.float32)
+        for column in tl.range(0, at.height, 64, num_stages=1):
+            z = gather_rows(grads, tokens, small, 64, column).to(tl.float32)
+            total += tl.sum(z * gather_rows(values, tokens, small, 64, column), 1)
+            scatter_rows(grads, tokens, small, z * beta[:, None], column)
+        store_vector(terms, BETA_VALUES, total)
+
+
+@triton.jit
+def _through_norm(
+    grad: tl.tensor, x: tl.tensor, inverse_norm: tl.tensor, L2NORM: tl.constexpr
+) -> tl.tensor:
+    """From the gradient of x / ‖x‖ to that of x."""
+    if L2NORM:
+        along = tl.sum(grad * x, 1) * inverse_norm * inverse_norm
+        grad = (grad - x * along[:, None]) * tl.abs(inverse_norm)[:, None]
+    return grad
+
+
+@triton.jit(do_not_specialize=["length", "heads", "group"])
+def _wy_gradients(
+    q: Value,
+    k: Value,
+    d_out: Value,
+    dv: Value,
+    updates: Value,
+    states: Value,
+    d_states: Value,
+    dq: Value,
+    dk: Value,
+    pointers: Value,
+    vectors: tl.tensor,
+    terms: tl.tensor,
+    scale: tl.float32,
+    table: Value,
+    length: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    height: tl.tensor,
+    CHUNK: tl.constexpr,
+    VALUES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    K: tl.constexpr,
+    L2NORM: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """`pointers` are q, k, v and dv again, never as descriptors.
+
+    Masked rows need that, and Triton 3.6 crashes if the first q and k tiles come by descriptor.
+    """
+    slot, head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
+    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    if start >= stop:
+        return
+    tl.assume(group > 0)
+    tl.assume(height > 0)
+    vectors = open_vectors(vectors, slot, head * group, heads, CHUNK)
+    terms = open_vectors(terms, slot, head * group, heads, CHUNK, TERMS)
+    at = Work(slot, batch, start, stop, head * group, group, height, vectors, terms)
+    scale = tl.cast(scale, tl.float32)
+    q_tile = load_tile(open_rows(pointers[0], batch, head), start, stop, CHUNK, K)
+    k_tile = load_tile(open_rows(pointers[1], batch, head), start, stop, CHUNK, K)
+    rq = tl.maximum(load_vector(vectors, QUERY_NORM, CHUNK), 0.0) * scale
+    rk = tl.maximum(load_vector(vectors, KEY_NORM, CHUNK), 0.0)
+    operands = Streamed(d_out, dv, updates, states, d_states)
+
+    dp, e, any_small = _pair_pass(at, (q_tile, k_tile, rq, rk), operands, VALUES, PRECISION)
+    dtype = k_tile.dtype
+    grad = tl.dot((dp * rq[:, None]).to(dtype).T, q_tile, input_precision=PRECISION)
+    grad = tl.dot((e * rk[:, None]).to(dtype).T, k_tile, grad, input_precision=PRECISION)
+    grad = tl.dot((e * rk[None, :]).to(dtype), k_tile, grad, input_precision=PRECISION)
+    for_queries = (dp * rk[None, :]).to(dtype)
+    grad = _key_pass(at, grad, k_tile, rk, operands, VALUES, BLOCKS, PRECISION)
+    # Loading q and k again is cheaper than holding them in registers.
+    norm = load_vector(vectors, KEY_NORM, CHUNK)
+    grad = _through_norm(grad, _tokens(k, at, head, 0, CHUNK, K), norm, L2NORM)
+    store_tile(open_rows(dk, batch, head), start, stop, grad)
+
+    q_tile = _tokens(q, at, head, 0, CHUNK, K)
+    grad = tl.dot(for_queries, k_tile, input_precision=PRECISION)
+    grad = _query_pass(at, grad, q_tile, rq, operands, VALUES, BLOCKS, PRECISION) * scale
+    grad = _through_norm(grad, q_tile, load_vector(vectors, QUERY_NORM, CHUNK), L2NORM)
+    store_tile(open_rows(dq, batch, head), start, stop, grad)
+    if any_small:
+        tl.debug_barrier()  # every thread is done with Z
+        _finish_small_rows(at, pointers[2], pointers[3], CHUNK)
+
+
+def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch) -> None:
+    """Fill dq, dk and the gates' terms, and finish dv."""
+    config = x.config("wy.gradients")
+    size, values = x.chunks.size, min(config.streamed, block_width(x.value))
+    dq, dk, dv = grads
+    launch(
+        _wy_gradients,
+        (x.chunks.slots * x.k.shape[1],),
+        x.tokens(x.q, config),
+        x.tokens(x.k, config),
+        x.tokens(d_out, config, values),
+        x.tokens(dv, config, values),
+        operand(scratch.updates, size, config.descriptors, values),
+        operand(scratch.states, values, config.descriptors),
+        operand(scratch.d_states, values, config.descriptors),
+        x.tokens(dq, config),
+        x.tokens(dk, config),
+        tuple(map(pointer_operand, (x.q, x.k, x.v, dv))),
+        x.vectors,
+        scratch.terms,
+        x.scale,
+        heads=x.heads,
+        group=x.group,
+        height=x.value,
+        VALUES=values,
+        BLOCKS=cdiv(x.value, values),
+        L2NORM=x.l2norm,
+        **x.chunks.arguments,
+        **x.constants,
+        **config.options,
+    )

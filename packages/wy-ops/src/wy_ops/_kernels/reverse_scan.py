@@ -1,0 +1,160 @@
+"""The scan over chunks, backwards. H is the gradient of a chunk's outgoing state.
+
+    Z = Tᵀ(PᵀdO + ρ KH)      dV = β Z      dS = γ_end H + Qᵀ(γ dO) − Kᵀ(γ dV)
+
+Where β is small it writes Z in place of dV, for `gradients` to finish. As in `scan`, everything is
+held transposed. With no `dv` to write, it finds what a segment adds to its first state's gradient.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ops_common._configs import Config
+from ops_common._launch import operand, pointer_operand
+from ops_common._recurrence.segments import SIZES, chain, segment_at
+from ops_common._recurrence.states import load_state, state_operand, store_state
+from ops_common._replay import launch
+from ops_common._sizes import cdiv
+from ops_common._tile import Value, load_tile, open_rows, store_tile
+from wy_ops._kernels.operands import Operands, Scratch
+from wy_ops._kernels.scan import values_per_program
+from wy_ops._kernels.vectors import (
+    BETA,
+    KEY_READ,
+    KEY_WRITE,
+    QUERY_READ,
+    divisible,
+    load_vector,
+    open_vectors,
+    total_decay,
+)
+
+
+@triton.jit(do_not_specialize=[*SIZES, "group", "blocks"])
+def _wy_reverse_scan(
+    q: Value,
+    k: Value,
+    d_out: Value,
+    vectors: tl.tensor,
+    matrices: Value,
+    d_final: Value,
+    d_carried: Value,
+    dv: Value,
+    d_states: Value,
+    d_initial: Value,
+    offsets: Value,
+    length: tl.tensor,
+    sequences: tl.tensor,
+    span: tl.tensor,
+    uncut: tl.tensor,
+    cuts: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    blocks: tl.tensor,
+    height: tl.tensor,
+    CHUNK: tl.constexpr,
+    VALUES: tl.constexpr,
+    K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    MAPPING: tl.constexpr = dv is None
+    program = tl.program_id(0)
+    index, head, row = program // blocks // heads, program // blocks % heads, program % blocks
+    row *= VALUES
+    segment = segment_at(index, offsets, length, sequences, span, uncut, cuts, CHUNK)
+    if ~segment.exists:
+        return
+
+    if segment.later == 0:
+        grad = load_state(d_final, segment.sequence, head, row, VALUES, K)
+    elif MAPPING:
+        grad = tl.zeros([VALUES, K], tl.float32)
+    else:
+        grad = load_tile(open_rows(d_carried, segment.cut, head), row, height, VALUES, K)
+
+    queries = open_rows(q, segment.batch, head // group)
+    keys = open_rows(k, segment.batch, head // group)
+    incoming = open_rows(d_out, segment.batch, head)
+    steps = tl.cdiv(segment.stop - segment.start, CHUNK)
+    for done in range(steps):
+        step = steps - 1 - done
+        slot, start, stop = segment.slot + step, segment.start + step * CHUNK, segment.stop
+        factors = open_vectors(vectors, slot, head, heads, CHUNK)
+        pair = open_rows(matrices, slot, head)
+        q_tile = load_tile(queries, start, stop, CHUNK, K, CLEAR=False)
+        k_tile = load_tile(keys, start, stop, CHUNK, K, CLEAR=False)
+        do = load_tile(incoming, start, stop, CHUNK, VALUES, CLEAR=False, column=row).T
+        inverse = load_tile(pair, 0, CHUNK, CHUNK, CHUNK, CLEAR=False)
+        scores = load_tile(pair, CHUNK, 2 * CHUNK, CHUNK, CHUNK, CLEAR=False)
+
+        rounded = grad.to(k_tile.dtype)
+        if not MAPPING:
+            store_tile(open_rows(d_states, slot, head), row, height, rounded)
+        du = tl.dot(rounded, k_tile.T, input_precision=PRECISION)
+        du *= load_vector(factors, KEY_WRITE, CHUNK)[None, :]
+        du = tl.dot(do, scores, du, input_precision=PRECISION)
+        z = tl.dot(du.to(k_tile.dtype), inverse, input_precision=PRECISION)
+        beta = load_vector(factors, BETA, CHUNK)
+        if not MAPPING:
+            rows = open_rows(dv, segment.batch, head)
+            scaled = z * tl.where(divisible(beta, k_tile.dtype == tl.float16), beta, 1.0)[None, :]
+            store_tile(rows, start, stop, scaled.to(k_tile.dtype).T, row)
+
+        read = (do * load_vector(factors, QUERY_READ, CHUNK)[None, :]).to(k_tile.dtype)
+        erased = (z * (-beta * load_vector(factors, KEY_READ, CHUNK))[None, :]).to(k_tile.dtype)
+        grad *= total_decay(factors, CHUNK)
+        grad = tl.dot(read, q_tile, grad, input_precision=PRECISION)
+        grad = tl.dot(erased, k_tile, grad, input_precision=PRECISION)
+
+    if MAPPING:
+        store_tile(open_rows(d_carried, segment.cut - 1, head), row, height, grad)
+    elif segment.earlier == 0:
+        store_state(d_initial, segment.sequence, head, row, grad)
+
+
+def reverse_scan(
+    x: Operands,
+    d_out: Tensor,
+    d_final: Tensor | None,
+    dv: Tensor,
+    d_initial: Tensor | None,
+    scratch: Scratch,
+) -> None:
+    def start(config: Config, segments: int, *outputs: Any) -> None:
+        values = values_per_program(x, config)
+        blocks = cdiv(x.value, values)
+        launch(
+            _wy_reverse_scan,
+            (segments * x.heads * blocks,),
+            x.tokens(x.q, config),
+            x.tokens(x.k, config),
+            x.tokens(d_out, config, values),
+            x.vectors,
+            operand(x.matrices, x.chunks.size, config.descriptors),
+            state_operand(d_final),
+            pointer_operand(scratch.d_carried),
+            *outputs,
+            group=x.group,
+            blocks=blocks,
+            height=x.value,
+            VALUES=values,
+            **x.segment_arguments,
+            **x.constants,
+            **config.options,
+        )
+
+    if x.split.cuts:
+        start(x.config("wy.reverse_map"), x.batch * x.split.cuts, None, None, None)
+        chain(scratch.d_carried, x.maps, x.chunks, x.split, reverse=True)
+    config = x.config("wy.reverse_scan")
+    values = values_per_program(x, config)
+    start(
+        config,
+        x.segments,
+        x.tokens(dv, config, values),
+        operand(scratch.d_states, values, config.descriptors),
+        state_operand(d_initial),
+    )

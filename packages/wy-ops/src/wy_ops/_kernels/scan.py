@@ -1,0 +1,185 @@
+"""The scan over chunks, in order. A program holds some of a head's values.
+
+    U = T β(V − γ KS)      O = γ QS + PU      S' = γ_end S + Kᵀ(ρ U)
+
+Everything is held transposed, so that the state stays in registers as a product's left operand.
+One kernel serves three uses: the output; S and U again, for the backward; and the maps of segments.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ops_common._configs import Config
+from ops_common._launch import operand, pointer_operand
+from ops_common._recurrence.segments import SIZES, chain, segment_at
+from ops_common._recurrence.states import load_state, state_operand, store_state
+from ops_common._replay import launch
+from ops_common._sizes import block_width, cdiv
+from ops_common._tile import Value, load_tile, open_rows, store_tile
+from wy_ops._kernels.operands import Operands, Scratch
+from wy_ops._kernels.vectors import (
+    BETA,
+    KEY_READ,
+    KEY_WRITE,
+    QUERY_READ,
+    load_vector,
+    open_vectors,
+    total_decay,
+)
+
+
+@triton.jit(do_not_specialize=[*SIZES, "group", "blocks"])
+def _wy_scan(
+    q: Value,
+    k: Value,
+    v: Value,
+    vectors: tl.tensor,
+    matrices: Value,
+    initial: Value,
+    carried: Value,
+    out: Value,
+    final: Value,
+    states: Value,
+    updates: Value,
+    maps: Value,
+    offsets: Value,
+    length: tl.tensor,
+    sequences: tl.tensor,
+    span: tl.tensor,
+    uncut: tl.tensor,
+    cuts: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    blocks: tl.tensor,
+    height: tl.tensor,
+    CHUNK: tl.constexpr,
+    VALUES: tl.constexpr,
+    K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    MAPPING: tl.constexpr = maps is not None
+    program = tl.program_id(0)
+    index, head, row = program // blocks // heads, program // blocks % heads, program % blocks
+    row *= VALUES
+    segment = segment_at(index, offsets, length, sequences, span, uncut, cuts, CHUNK, MAPPING)
+    # The blocks after the values' own scan the identity. They are past v's width, and read zeros.
+    identity_row = row - tl.cdiv(height, VALUES) * VALUES
+    if ~segment.exists | (MAPPING & (identity_row >= 0) & (segment.earlier == 0)):
+        return
+
+    if segment.earlier == 0:
+        state = load_state(initial, segment.sequence, head, row, VALUES, K)
+    elif MAPPING:
+        ones = identity_row + tl.arange(0, VALUES)[:, None] == tl.arange(0, K)[None, :]
+        state = ones.to(tl.float32)
+    else:
+        state = load_tile(open_rows(carried, segment.cut - 1, head), row, height, VALUES, K)
+
+    keys, values = open_rows(k, segment.batch, head // group), open_rows(v, segment.batch, head)
+    for step in range(tl.cdiv(segment.stop - segment.start, CHUNK)):
+        slot, start, stop = segment.slot + step, segment.start + step * CHUNK, segment.stop
+        factors = open_vectors(vectors, slot, head, heads, CHUNK)
+        pair = open_rows(matrices, slot, head)
+        k_tile = load_tile(keys, start, stop, CHUNK, K, CLEAR=False)
+        v_tile = load_tile(values, start, stop, CHUNK, VALUES, CLEAR=False, column=row)
+        inverse = load_tile(pair, 0, CHUNK, CHUNK, CHUNK, CLEAR=False)
+
+        rounded = state.to(k_tile.dtype)
+        if states is not None:
+            store_tile(open_rows(states, slot, head), row, height, rounded)
+        recalled = tl.dot(rounded, k_tile.T, input_precision=PRECISION)
+        if out is not None:
+            queries = open_rows(q, segment.batch, head // group)
+            q_tile = load_tile(queries, start, stop, CHUNK, K, CLEAR=False)
+            o = tl.dot(rounded, q_tile.T, input_precision=PRECISION)
+        residual = v_tile.T - recalled * load_vector(factors, KEY_READ, CHUNK)[None, :]
+        residual *= load_vector(factors, BETA, CHUNK)[None, :]
+        u = tl.dot(residual.to(k_tile.dtype), inverse.T, input_precision=PRECISION)
+
+        if updates is not None:
+            store_tile(open_rows(updates, slot, head), 0, CHUNK, u.to(k_tile.dtype).T, row)
+        if out is not None:
+            scores = load_tile(pair, CHUNK, 2 * CHUNK, CHUNK, CHUNK, CLEAR=False)
+            o *= load_vector(factors, QUERY_READ, CHUNK)[None, :]
+            o = tl.dot(u.to(k_tile.dtype), scores.T, o, input_precision=PRECISION)
+            store_tile(open_rows(out, segment.batch, head), start, stop, o.to(k_tile.dtype).T, row)
+        written = (u * load_vector(factors, KEY_WRITE, CHUNK)[None, :]).to(k_tile.dtype)
+        state *= total_decay(factors, CHUNK)
+        state = tl.dot(written, k_tile, state, input_precision=PRECISION)
+
+    if MAPPING:
+        if identity_row < 0:
+            store_tile(open_rows(carried, segment.cut, head), row, height, state)
+        else:
+            matrix = open_rows(maps, segment.cut, head)
+            store_tile(matrix, identity_row, matrix.width, state)
+    elif segment.later == 0:
+        store_state(final, segment.sequence, head, row, state)
+
+
+def values_per_program(x: Operands, config: Config) -> int:
+    return min(config.resident, max(block_width(x.value), 64))
+
+
+def _launch(
+    x: Operands, config: Config, initial: Tensor | None, segments: int, blocks: int, **outputs: Any
+) -> None:
+    values = values_per_program(x, config)
+    launch(
+        _wy_scan,
+        (segments * x.heads * blocks,),
+        k=x.tokens(x.k, config),
+        v=x.tokens(x.v, config, values),
+        vectors=x.vectors,
+        matrices=operand(x.matrices, x.chunks.size, config.descriptors),
+        initial=state_operand(initial),
+        carried=pointer_operand(x.carried),
+        **dict.fromkeys(["q", "out", "final", "states", "updates", "maps"]) | outputs,
+        group=x.group,
+        blocks=blocks,
+        height=x.value,
+        VALUES=values,
+        **x.segment_arguments,
+        **x.constants,
+        **config.options,
+    )
+
+
+def find_states_at_cuts(x: Operands, initial: Tensor | None) -> None:
+    config = x.config("wy.map")
+    values = values_per_program(x, config)
+    blocks = cdiv(x.value, values) + cdiv(x.key, values)
+    _launch(x, config, initial, x.batch * x.split.cuts, blocks, maps=pointer_operand(x.maps))
+    chain(x.carried, x.maps, x.chunks, x.split, reverse=False)
+
+
+def scan(x: Operands, initial: Tensor | None, out: Tensor, final: Tensor | None) -> None:
+    config = x.config("wy.scan")
+    values = values_per_program(x, config)
+    _launch(
+        x,
+        config,
+        initial,
+        x.segments,
+        cdiv(x.value, values),
+        q=x.tokens(x.q, config),
+        out=x.tokens(out, config, values),
+        final=state_operand(final),
+    )
+
+
+def rescan(x: Operands, initial: Tensor | None, scratch: Scratch) -> None:
+    config = x.config("wy.rescan")
+    values = values_per_program(x, config)
+    _launch(
+        x,
+        config,
+        initial,
+        x.segments,
+        cdiv(x.value, values),
+        states=operand(scratch.states, values, config.descriptors),
+        updates=operand(scratch.updates, x.chunks.size, config.descriptors, values),
+    )

@@ -1,0 +1,76 @@
+"""The float32 values that the kernels keep for each token and value head, a chunk to a row.
+
+With G the running sum of g in a chunk, γ = e^G and ρ = e^(G_end − G). q and k are never normalised
+in memory: their inverse norms, rq and rk, are folded into these rows and into T and P.
+"""
+
+import triton
+import triton.language as tl
+
+from ops_common._tile import masked_exp2
+from wy_ops import _problems
+
+VECTORS = tl.constexpr(_problems.VECTORS)
+
+# Written by `gates`. G is in base 2, and G_LOW is what rounding it to float32 left over.
+G, G_LOW, BETA = map(tl.constexpr, range(3))
+# Written by `prepare`: γ rk, scale γ rq and ρ rk, then rq and rk themselves.
+# A row of zeros has the inverse norm 1000, which could overflow a float16 operand and make ∞ × 0.
+# So it counts as 0 in products, and is stored negated to say so.
+KEY_READ, QUERY_READ, KEY_WRITE, QUERY_NORM, KEY_NORM = map(tl.constexpr, range(3, 8))
+
+
+@triton.jit
+def open_vectors(
+    vectors: tl.tensor,
+    slot: tl.tensor,
+    head: tl.tensor,
+    heads: tl.tensor,
+    CHUNK: tl.constexpr,
+    ROWS: tl.constexpr = VECTORS,
+) -> tl.tensor:
+    return vectors + (tl.cast(slot, tl.int64) * heads + head) * (ROWS * CHUNK)
+
+
+@triton.jit
+def load_vector(vectors: tl.tensor, ROW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    return tl.load(vectors + ROW * CHUNK + tl.arange(0, CHUNK))
+
+
+@triton.jit
+def store_vector(vectors: tl.tensor, ROW: tl.constexpr, x: tl.tensor) -> None:
+    tl.store(vectors + ROW * x.shape[0] + tl.arange(0, x.shape[0]), x)
+
+
+@triton.jit
+def total_decay(vectors: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """γ_end."""
+    return tl.exp2(tl.load(vectors + G * CHUNK + CHUNK - 1))
+
+
+@triton.jit
+def decay_to_end(vectors: tl.tensor, CHUNK: tl.constexpr, FINE: tl.constexpr) -> tl.tensor:
+    """ρ. `FINE` keeps float32's digits however large G is."""
+    exponent = tl.load(vectors + G * CHUNK + CHUNK - 1) - load_vector(vectors, G, CHUNK)
+    if FINE:
+        exponent += tl.load(vectors + G_LOW * CHUNK + CHUNK - 1) - load_vector(
+            vectors, G_LOW, CHUNK
+        )
+    return tl.exp2(exponent)
+
+
+@triton.jit
+def pair_decay(vectors: tl.tensor, CHUNK: tl.constexpr, FINE: tl.constexpr) -> tl.tensor:
+    """Dᵢⱼ = e^(Gᵢ − Gⱼ) for i ≥ j, and 0 above the diagonal."""
+    index = tl.arange(0, CHUNK)
+    rows, columns = vectors + index[:, None], vectors + index[None, :]
+    exponent = tl.load(rows + G * CHUNK) - tl.load(columns + G * CHUNK)
+    if FINE:
+        exponent += tl.load(rows + G_LOW * CHUNK) - tl.load(columns + G_LOW * CHUNK)
+    return masked_exp2(exponent, index[:, None] >= index[None, :])
+
+
+@triton.jit
+def divisible(beta: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Whether U and dV, which have the factor β, keep their digits when it is divided out."""
+    return tl.abs(beta) >= (1 / 16 if HALF else 1 / 512)

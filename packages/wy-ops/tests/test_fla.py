@@ -1,0 +1,65 @@
+"""Against fla-core 0.6.0: its reference functions, and the keywords of its own op."""
+
+import ast
+import importlib.metadata
+import inspect
+import runpy
+
+import pytest
+import torch
+
+import wy_ops
+from ops_common.testing._accuracy import differentiate, relative_error
+
+
+def fla_file(name):
+    """Importing the package needs a GPU, so its files are read one by one."""
+    return importlib.metadata.distribution("fla-core").locate_file(f"fla/ops/{name}.py")
+
+
+def assert_alike(results, expected):
+    assert results.keys() == expected.keys()
+    errors = {name: relative_error(results[name], x) for name, x in expected.items()}
+    assert all(error < 1e-4 for error in errors.values()), errors
+
+
+@pytest.mark.parametrize("name", ["recurrent", "chunk"])
+def test_its_gated_references(rule, name):
+    naive = runpy.run_path(fla_file("gated_delta_rule/naive"))[f"naive_{name}_gated_delta_rule"]
+    arguments = dict(rule.example(torch.float32, length=75, heads=2, value=24).arguments, scale=0.3)
+    arguments["k"] = torch.nn.functional.normalize(arguments["k"], dim=-1)
+    del arguments["use_qk_l2norm_in_kernel"]
+    assert_alike(differentiate(rule.call, arguments), differentiate(naive, arguments))
+
+
+def test_its_plain_reference(rule):
+    naive = runpy.run_path(fla_file("delta_rule/naive"))["delta_rule_recurrence"]
+
+    def theirs(**rows):
+        o, _ = naive(**{name: x.transpose(1, 2) for name, x in rows.items()})
+        return o.transpose(1, 2)
+
+    example = rule.example(torch.float32, length=75)
+    arguments = {name: example.arguments[name] for name in ("q", "k", "v", "beta")}
+    arguments["k"] = torch.nn.functional.normalize(arguments["k"], dim=-1)
+    assert_alike(differentiate(rule.call, arguments), differentiate(theirs, arguments))
+
+
+def test_every_keyword_that_it_names_is_ours_too():
+    tree = ast.parse(fla_file("gated_delta_rule/chunk").read_text())
+    (theirs,) = (x for x in tree.body if getattr(x, "name", "") == "chunk_gated_delta_rule")
+    names = {argument.arg for argument in theirs.args.args}
+    assert names <= inspect.signature(wy_ops.chunk_gated_delta_rule).parameters.keys()
+
+
+def test_its_hints_and_older_names_change_nothing(rule):
+    example = rule.packed(rule.example(length=40), 0, 9, 40)
+    hinted = example.replace(
+        chunk_size=32,
+        cu_seqlens_cpu=torch.tensor([0, 9, 40]),
+        chunk_indices=torch.tensor([[0, 0], [1, 0]]),
+        cp_context=None,
+        transpose_state_layout=True,
+    )
+    expected = rule.call(**example.arguments, state_v_first=True)
+    torch.testing.assert_close(rule.call(**hinted.arguments), expected, rtol=0, atol=0)

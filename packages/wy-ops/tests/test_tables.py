@@ -1,0 +1,109 @@
+"""Every entry of the config table: compiled for its cards, and run."""
+
+import functools
+import os
+
+import pytest
+import torch
+
+import wy_ops
+from ops_common import _device
+from ops_common.testing import Example, Sizes, assert_accurate, make_example
+from ops_common.testing._accuracy import differentiate, measure, require
+from ops_common.testing._offline import CARDS, compiling_for
+from wy_ops import _examples, _reference
+from wy_ops._configs import TABLE
+
+KEYS = sorted({key for tier in TABLE.tiers for key in tier.entries})
+TYPES = {2: [torch.bfloat16, torch.float16], 4: [torch.float32]}
+VARIANTS = ["plain", "packed"]
+
+
+def calls(variant, dtype, width, device, length, heads=1):
+    """Both ops' examples. Between them the two variants take each side of every option."""
+    sizes = Sizes(length=length, heads=heads, group=2, key=width, value=width)
+    rule = make_example(_examples.chunk_gated_delta_rule, sizes, dtype, device)
+    prepare = make_example(_examples.wy_prepare, sizes, dtype, device)
+    g, beta, state = (rule.arguments[name] for name in ("g", "beta", "initial_state"))
+    # Weak gates carry the state across every cut, and some of these β are too small to divide by.
+    rule = rule.replace(g=g / 30, beta=beta**3)
+    if variant == "packed":
+        offsets = torch.tensor([0, 3, 3, length - 41, length - 2], device=device)
+        prepare = prepare.replace(cu_seqlens=offsets)
+        arguments = rule.replace(
+            k=prepare.arguments["k"],
+            g=100 * g,
+            beta=beta.logit() - 2,
+            A_log=torch.full_like(g[0, 0], -6),
+            dt_bias=g[0, 0].clone(),
+            initial_state=torch.cat([state.roll(n, 2) for n in range(4)]),
+            cu_seqlens=offsets,
+            state_v_first=True,
+            use_qk_l2norm_in_kernel=False,
+            use_gate_in_kernel=True,
+            use_beta_sigmoid_in_kernel=True,
+        ).arguments
+        rule = Example(arguments, gates=(*rule.gates, "A_log", "dt_bias"), states=rule.states)
+    return {"chunk_gated_delta_rule": rule, "wy_prepare": prepare}.items()
+
+
+def _offline_cases():
+    """CI compiles each entry in one variant, taking them in turn. SEQOPS_ALL_VARIANTS does all."""
+    for i, card in enumerate(CARDS):
+        for j, (itemsize, width) in enumerate(TABLE.tier(card).entries):
+            for k, variant in enumerate(VARIANTS):
+                if os.environ.get("SEQOPS_ALL_VARIANTS") or (i + j) % 2 == k:
+                    name = f"{card.arch}-{itemsize}x{width}-{variant}"
+                    yield pytest.param(card, itemsize, width, variant, id=name)
+
+
+@pytest.mark.offline
+@pytest.mark.usefixtures("short_segments")
+@pytest.mark.parametrize(("card", "itemsize", "width", "variant"), list(_offline_cases()))
+def test_compiles_within_shared_memory(card, itemsize, width, variant):
+    with compiling_for(card) as kernels:
+        for name, call in calls(variant, TYPES[itemsize][0], width, "cpu", 512):
+            differentiate(getattr(wy_ops, name), call.replace(backend="triton").arguments)
+    launched = [kernel.name for kernel in kernels]
+    assert [launched.count(name) for name in ("_wy_scan", "_wy_reverse_scan")] == [3, 2]
+    used = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
+    assert [(name, size) for name, size in used if size > card.shared_memory] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(t, width) for size, width in KEYS for t in TYPES[size]], ids=str
+)
+def test_accurate_and_repeatable_on_this_gpu(dtype, width, variant):
+    """Cut into segments, on a full GPU. Other tests tie the PyTorch backend to the reference."""
+    for name, call in calls(variant, dtype, width, "cuda", 9000, heads=4):
+        function = getattr(wy_ops, name)
+        first = differentiate(function, call.arguments)
+        require(measure(first, functools.partial(function, backend="torch"), call, "cuda"))
+        for _ in range(3):
+            again = differentiate(function, call.arguments)
+            torch.testing.assert_close(again, first, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("short_segments")
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("itemsize", "width"), KEYS)
+def test_small_ragged_case(itemsize, width, variant):
+    """These are the cases to run under compute-sanitizer."""
+    for name, call in calls(variant, TYPES[itemsize][0], width, "cuda", 250):
+        assert_accurate(getattr(wy_ops, name), getattr(_reference, name), call)
+
+
+@pytest.mark.usefixtures("short_segments")
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80", "sm_89"])
+def test_every_tiers_tiles_fit_awkward_sizes(monkeypatch, arch):
+    if not _device.interpreting():
+        pytest.skip("other cards' tiles run in the interpreter")
+    (card,) = (card for card in CARDS if card.arch == arch)
+    entry = TABLE.tier(card).entries[2, 128]
+    monkeypatch.setattr(TABLE, "lookup", lambda kernel, itemsize, head_size: entry[kernel])
+    for name, call in calls("packed", torch.bfloat16, 72, "cpu", 310):
+        function = functools.partial(getattr(wy_ops, name), backend="triton")
+        assert_accurate(function, getattr(_reference, name), call)
