@@ -1,7 +1,6 @@
 """Every entry of the config table: compiled for its cards, and run."""
 
 import functools
-import os
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from eva_ops._configs import TABLE
 from ops_common import _device
 from ops_common.testing import Sizes, assert_accurate, make_example
 from ops_common.testing._accuracy import differentiate, measure, require
-from ops_common.testing._offline import CARDS, compiling_for
+from ops_common.testing._offline import compiling_for, offline_cases
 
 KEYS = sorted({key for tier in TABLE.tiers for key in tier.entries})
 TYPES = {2: [torch.bfloat16, torch.float16], 4: [torch.float32]}
@@ -41,18 +40,11 @@ def calls(variant, dtype, width, device, length, window, group):
         yield name, call
 
 
-def _offline_cases():
-    """CI compiles each entry in one variant, taking them in turn. SEQOPS_ALL_VARIANTS does all."""
-    for i, card in enumerate(CARDS):
-        for j, (itemsize, width) in enumerate(TABLE.tier(card).entries):
-            for k, variant in enumerate(VARIANTS):
-                if os.environ.get("SEQOPS_ALL_VARIANTS") or (i + j) % 3 == k:
-                    name = f"{card.arch}-{itemsize}x{width}-{variant}"
-                    yield pytest.param(card, itemsize, width, variant, id=name)
+OFFLINE = offline_cases(TABLE, VARIANTS)
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize(("card", "itemsize", "width", "variant"), list(_offline_cases()))
+@pytest.mark.parametrize(("card", "itemsize", "width", "variant"), OFFLINE.values(), ids=OFFLINE)
 def test_compiles_within_shared_memory(card, itemsize, width, variant):
     cases = list(calls(variant, TYPES[itemsize][0], width, "cpu", 100, 32, group=2))
     if variant != "masks":

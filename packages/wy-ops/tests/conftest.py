@@ -55,6 +55,7 @@ def short_segments(monkeypatch):
     """Cut sequences from 129 tokens, so that short tests reach the code for long ones."""
     monkeypatch.setattr(plan, "SHORTEST_SPAN", 64)
     monkeypatch.setattr(plan, "LONGEST_UNCUT", 64)
+    monkeypatch.setattr(plan, "_processors", lambda device: 132)
 
 
 @pytest.fixture(scope="session")

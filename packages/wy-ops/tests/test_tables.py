@@ -1,7 +1,6 @@
 """Every entry of the config table: compiled for its cards, and run."""
 
 import functools
-import os
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import wy_ops
 from ops_common import _device
 from ops_common.testing import Example, Sizes, assert_accurate, make_example
 from ops_common.testing._accuracy import differentiate, measure, require
-from ops_common.testing._offline import CARDS, compiling_for
+from ops_common.testing._offline import CARDS, compiling_for, offline_cases
 from wy_ops import _examples, _reference
 from wy_ops._configs import TABLE
 
@@ -47,19 +46,12 @@ def calls(variant, dtype, width, device, length, heads=1):
     return {"chunk_gated_delta_rule": rule, "wy_prepare": prepare}.items()
 
 
-def _offline_cases():
-    """CI compiles each entry in one variant, taking them in turn. SEQOPS_ALL_VARIANTS does all."""
-    for i, card in enumerate(CARDS):
-        for j, (itemsize, width) in enumerate(TABLE.tier(card).entries):
-            for k, variant in enumerate(VARIANTS):
-                if os.environ.get("SEQOPS_ALL_VARIANTS") or (i + j) % 2 == k:
-                    name = f"{card.arch}-{itemsize}x{width}-{variant}"
-                    yield pytest.param(card, itemsize, width, variant, id=name)
+OFFLINE = offline_cases(TABLE, VARIANTS)
 
 
 @pytest.mark.offline
 @pytest.mark.usefixtures("short_segments")
-@pytest.mark.parametrize(("card", "itemsize", "width", "variant"), list(_offline_cases()))
+@pytest.mark.parametrize(("card", "itemsize", "width", "variant"), OFFLINE.values(), ids=OFFLINE)
 def test_compiles_within_shared_memory(card, itemsize, width, variant):
     with compiling_for(card) as kernels:
         for name, call in calls(variant, TYPES[itemsize][0], width, "cpu", 512):

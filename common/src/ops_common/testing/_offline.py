@@ -1,12 +1,14 @@
 """Compiling an op's real launches for a GPU that is not there."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 from ops_common import _backend
+from ops_common._configs import Table
 from ops_common._device import Device
 
 CARDS = (
@@ -17,6 +19,24 @@ CARDS = (
     Device("sm_120", shared_memory=101_376, processors=170),
     Device("gfx942", shared_memory=65_536, processors=304),
 )
+
+
+def offline_cases(table: Table, variants: Sequence[str]) -> dict[str, tuple[Device, int, int, str]]:
+    """By name, the card, item size, head size and variant of each compilation to test.
+
+    All of them would take most of an hour. So each card's entries take the variants in turn, and
+    Triton's versions before and from 3.8 share them out, unless SEQOPS_ALL_VARIANTS is set.
+    """
+    import triton
+
+    newer = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
+    cases = {}
+    for i, card in enumerate(CARDS):
+        for j, (itemsize, width) in enumerate(table.tier(card).entries):
+            turn = [variants[(i + j // 2) % len(variants)]] if (i // 2 + j) % 2 == newer else []
+            for variant in variants if os.environ.get("SEQOPS_ALL_VARIANTS") else turn:
+                cases[f"{card.arch}-{itemsize}x{width}-{variant}"] = card, itemsize, width, variant
+    return cases
 
 
 def _driver(card: Device) -> SimpleNamespace:
