@@ -24,7 +24,8 @@ _log: contextvars.ContextVar[list[_Launch] | None] = contextvars.ContextVar("log
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
     """`kernel[grid](*args, **named)`, in a way that `replay` can see."""
-    compiled = kernel[grid](*args, **named)
+    # Fusion is the default, but Triton 3.9 warns unless it is asked for.
+    compiled = kernel[grid](*args, **{"enable_fp_fusion": True} | named)
     # The interpreter compiles nothing, and so has nothing to repeat.
     if compiled is not None and (log := _log.get()) is not None:
         log.append((compiled, grid, [*args, *(named[n] for n in kernel.arg_names[len(args) :])]))

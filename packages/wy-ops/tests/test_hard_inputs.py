@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ops_common.testing._accuracy import measure, relative_error, require
+from ops_common.testing._accuracy import cotangent, measure, require
 
 
 @pytest.mark.parametrize("decay", [0.0, -20.0, -27.7])
@@ -74,15 +74,25 @@ def test_rows_of_zeros_with_the_l2_norm(rule, dtype):
     rule.check(example.replace(q=q, k=k))
 
 
-def test_rows_of_zeros_do_not_overflow_float16(rule):
-    """Their inverse norm is 1000, and this v times that is out of range."""
-    example = rule.example(torch.float16, length=70)
-    k, v = example.arguments["k"].clone(), example.arguments["v"] * 100
-    k[:, 30:50] = 0
-    arguments = example.replace(k=k, v=v).arguments
-    wide = {n: x.double() if torch.is_tensor(x) else x for n, x in arguments.items()}
-    for x, expected in zip(rule.call(**arguments), rule.reference(**wide), strict=True):
-        assert relative_error(x, expected) < 3e-3
+@pytest.mark.parametrize(("norm", "value"), [(0, 100), (1e-5, 100), (100, 0.01)])
+def test_the_l2_norm_stays_within_float16s_range(rule, norm, value):
+    """Here v over the norm of k would overflow, or lose its digits."""
+    example = rule.example(torch.float16, length=70).replace(initial_state=None)
+    q, k, v = (example.arguments[name].clone() for name in "qkv")
+    rows = slice(None) if norm > 1 else slice(30, 50)
+    q[:, rows] *= norm
+    k[:, rows] *= norm
+    example = example.replace(q=q, k=k, v=v * value)
+    # Gradients of this size keep the true dq and dk in range too.
+    factor = 2**-7 if value > 1 else 2**7
+    results = rule.run(example, incoming=lambda i, x: cotangent(i, x) * factor)
+    results = {n: x.double() / factor if n[0] == "d" else x for n, x in results.items()}
+    require(measure(results, rule.reference, example))
+
+
+def test_negative_eigenvalues_with_no_decay(rule):
+    example = rule.example(length=512, key=64).replace(g=None)
+    rule.check(example.replace(beta=2 * example.arguments["beta"]))
 
 
 def test_the_l2_norm_at_size_one(rule):

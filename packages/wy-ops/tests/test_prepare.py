@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from ops_common.testing._accuracy import cotangent, measure, relative_error, require
 from wy_ops import compat
@@ -85,9 +86,9 @@ def test_compat(prepare, length, width, head_first, offsets):
     incoming = cotangent(0, w), cotangent(1, u)
     grads = compat.bwd_prepare_wy_repr(k, v, g, beta, Aw, Au, *incoming, *rest, **backend)
     results = dict(zip(["dk", "dv", "dbeta", "dg_cumsum"], grads, strict=True))
-    for outputs in (w, u), compat.fwd_recompute_w_u(k, v, beta, Aw, Au, *rest, **backend):
-        results["output0"], results["output1"] = outputs
-        require(measure(results, prepare.reference, example))
+    require(measure(results | {"output0": w, "output1": u}, prepare.reference, example))
+    again = compat.fwd_recompute_w_u(k, v, beta, Aw, Au, *rest, **backend)
+    torch.testing.assert_close(again, (w, u), rtol=0, atol=0)
     assert Aw.shape == Au.shape == (*k.shape[:3], width)
     assert [x.dtype for x in (Aw, Au, *grads)] == [x.dtype for x in (k, k, k, v, beta, g)]
     assert all(x.is_contiguous() for x in (w, u, Aw, Au, *grads))
@@ -100,3 +101,15 @@ def test_compats_matrices_are_the_inverses(prepare):
     lower = (beta[:, None] * k @ k.T).tril(-1)
     for x, decay in zip(matrices, (1, (g[:, None] - g).exp()), strict=True):
         assert relative_error(x[0, 0], torch.linalg.inv(torch.eye(64) + lower * decay)) < 3e-3
+
+
+def test_compat_compiles_once_for_each_width_of_its_matrices():
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    function = torch.compile(
+        compat.fwd_prepare_wy_repr, fullgraph=True, dynamic=True, backend=counter
+    )
+    for length in (20, 21, 22):
+        k, g = torch.zeros(1, 1, length, 16), torch.zeros(1, 1, length)
+        assert function(k, k + 1, g, g + 1, None, None)[1].eq(1).all()
+    assert counter.frame_count == 1

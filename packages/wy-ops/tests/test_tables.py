@@ -8,7 +8,7 @@ import torch
 import wy_ops
 from ops_common import _device
 from ops_common.testing import Example, Sizes, assert_accurate, make_example
-from ops_common.testing._accuracy import differentiate, measure, require
+from ops_common.testing._accuracy import TOLERANCES, differentiate, measure, relative_error, require
 from ops_common.testing._offline import CARDS, compiling_for, offline_cases
 from wy_ops import _examples, _reference
 from wy_ops._configs import TABLE
@@ -76,6 +76,32 @@ def test_accurate_and_repeatable_on_this_gpu(dtype, width, variant):
         for _ in range(3):
             again = differentiate(function, call.arguments)
             torch.testing.assert_close(again, first, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(t, width) for size, width in KEYS for t in TYPES[size]], ids=str
+)
+def test_the_other_compilations_on_this_gpu(dtype, width, packed):
+    """No states, no gradients and `compat` each compile anew, and any could be miscompiled."""
+    rule, prepare = dict(calls("plain", dtype, width, "cuda", 4500)).values()
+    offsets = torch.tensor([0, 77, 4490], device="cuda") if packed else None
+    rule = rule.replace(cu_seqlens=offsets, initial_state=None, output_final_state=False)
+    function = wy_ops.chunk_gated_delta_rule
+    results = differentiate(function, rule.arguments)
+    require(measure(results, functools.partial(function, backend="torch"), rule, "cuda"))
+
+    k, v, g, beta = prepare.arguments.values()
+    k = k.repeat_interleave(2, 2)
+    wide = [x.double() for x in (k, v, g, beta)]
+    expected = wy_ops.wy_prepare(*wide, cu_seqlens=offsets, backend="torch")
+    w, u, *matrices = wy_ops.compat.fwd_prepare_wy_repr(k, v, g, beta, offsets, None, False)
+    again = wy_ops.compat.fwd_recompute_w_u(k, v, beta, *matrices, offsets, None, False, 64)
+    for outputs in (w, u), again, wy_ops.wy_prepare(k, v, g, beta, cu_seqlens=offsets):
+        assert all(
+            relative_error(*x) < TOLERANCES[dtype][0] for x in zip(outputs, expected, strict=True)
+        )
 
 
 @pytest.mark.gpu

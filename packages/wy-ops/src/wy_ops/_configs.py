@@ -3,6 +3,9 @@
 The key size picks the entry, or for `wy_prepare` the larger head size. `resident` is the values
 that a scan's program holds, and `streamed` the columns that the other kernels take at a time.
 sm_90's 16-bit entries were timed on an H100. The others are chosen to fit the card's shared memory.
+
+Tiles do not shrink to fit small heads, so that the shapes tested on a GPU are all that there are.
+Triton 3.6 compiled `represent` wrongly for an H100 at 32 columns and one stage.
 """
 
 import dataclasses
@@ -41,17 +44,20 @@ _FLOAT32 = {
 _HOPPER_CHUNKS = {
     # The inverse is bound by latency, and 128 registers let four programs share a processor.
     "prepare": _limited(_stream(64, 4, 3, True), 128),
-    "represent": _stream(128, 4, 1),
+    "represent": _stream(128, 4, 2),
     "grad_represent": _stream(64, 4, 3),
 }
 
 _HOPPER = {
     (2, 64): _entry(
-        _scan(64, 4, 2, True), _stream(32, 4, 3, True), _stream(64, 4, 3, True), **_HOPPER_CHUNKS
+        _scan(64, 4, 2, True),
+        _stream(32, 4, 3, True),
+        _stream(64, 4, 3, True),
+        **_HOPPER_CHUNKS | {"represent": _stream(64, 4, 2)},
     ),
     (2, 128): _entry(
         _scan(128, 8, 3, True),
-        _stream(32, 4, 4, True),
+        _stream(32, 4, 3, True),
         _stream(64, 4, 3, True),
         map=_scan(64, 4, 2, True),
         reverse_map=_scan(64, 4, 2, True),

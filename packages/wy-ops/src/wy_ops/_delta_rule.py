@@ -29,11 +29,12 @@ class _DeltaRule(torch.autograd.Function):
         ctx: Any, backend: str, with_final: bool, training: bool, *problem: Any
     ) -> tuple[Tensor, Tensor | None]:
         p = DeltaRule(*problem)
-        out, *rest = _operators.delta_rule(backend, with_final, training, *p)
-        final = rest.pop(0) if with_final else None
+        results = list(_operators.delta_rule(backend, with_final, training, *p))
+        out = results.pop(0)
+        final = results.pop(0) if with_final else None
         # A cache may overwrite its state before the backward, which therefore reads a copy.
-        initial = rest.pop(0) if training and p.initial is not None else None
-        ctx.save_for_backward(*p[:7], initial, p.cu_seqlens, *rest)
+        initial = results.pop(0) if training and p.initial is not None else None
+        ctx.save_for_backward(*p[:7], initial, p.cu_seqlens, *results)
         ctx.backend, ctx.settings = backend, p[9:]
         return out, final
 
@@ -116,7 +117,8 @@ def chunk_gated_delta_rule(
         backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
 
     Returns:
-        `o [B, T, HV, V]` in `v`'s type, and the final state in float32, or None.
+        `o [B, T, HV, V]` in `v`'s type, and the final state or None. The state is float32,
+        or float64 for such inputs.
     """
     check_type("q", q, FLOAT)
     check_shape("q", q, "B, T, H, K", [None] * 4)

@@ -13,7 +13,6 @@ from ops_common._backend import Backend, choose_backend
 from ops_common._checks import FLOAT, check_flag, check_shape, check_type
 from ops_common._dtypes import accumulator
 from ops_common._sequences import own_offsets
-from ops_common._sizes import block_width
 from wy_ops import _operators
 from wy_ops._arguments import check_chunk_size, check_kv
 
@@ -38,9 +37,9 @@ class _Call:
         self.k, self.dtype = k, torch.promote_types(k.dtype, v.dtype)
         # A row shorter than a chunk gets narrower matrices.
         length = k.shape[2 if self.head_first else 1]
-        self.chunk = check_chunk_size(chunk_size)
-        if length < self.chunk:
-            self.chunk = block_width(length)
+        self.chunk = min(
+            check_chunk_size(chunk_size), 16 if length <= 16 else 32 if length <= 32 else 64
+        )
         keys, values = self.rows("k", k, k.shape[3]), self.rows("v", v, v.shape[3])
         chosen, strength = choose_backend(backend, keys), self.gate("beta", beta)
         self.common = chosen, keys, values, strength, own_offsets(offsets, keys), self.chunk

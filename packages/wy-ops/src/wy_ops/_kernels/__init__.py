@@ -8,7 +8,8 @@ from ops_common._replay import replay
 from wy_ops._kernels import representation
 from wy_ops._kernels.gates import activate, grad_gates
 from wy_ops._kernels.gradients import gradients
-from wy_ops._kernels.operands import Operands, allocate_scratch
+from wy_ops._kernels.norms import normalise
+from wy_ops._kernels.operands import Operands, allocate_copies, allocate_scratch
 from wy_ops._kernels.prepare import prepare
 from wy_ops._kernels.reverse_scan import reverse_scan
 from wy_ops._kernels.scan import find_states_at_cuts, rescan, scan
@@ -34,12 +35,14 @@ def _values_first(p: DeltaRule, state: Tensor | None) -> Tensor | None:
 
 def delta_rule(given: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor]) -> None:
     p = _readable(given)
+    copies = allocate_copies(p)
 
     def run() -> None:
-        x = Operands(p, Prepared(*kept))
+        x = Operands(p, Prepared(*kept), copies)
         initial, (o,) = _values_first(p, p.initial), _by_head(*buffers)
         x.chunks.fill_table()
         activate(p, x.chunks, x.vectors)
+        normalise(x)
         prepare(x)
         if x.split.cuts:
             find_states_at_cuts(x, initial)
@@ -47,7 +50,7 @@ def delta_rule(given: DeltaRule, out: Tensor, final: Tensor | None, kept: list[T
         x.chunks.clear_tail(o)
 
     with staged(out) as buffers:
-        replay(run, [*p[:9], *buffers, final, *kept], *p[9:], p.split)
+        replay(run, [*p[:9], *buffers, final, *kept, *copies], *p[9:], p.split)
 
 
 def delta_rule_backward(
@@ -60,15 +63,16 @@ def delta_rule_backward(
 ) -> None:
     p, d_out, d_final = _readable(given), aligned(d_out), _contiguous(d_final)
     prepared = Prepared(*kept)
-    scratch = allocate_scratch(p, prepared)
+    scratch, copies = allocate_scratch(p, prepared), allocate_copies(p)
     dg, d_beta, d_A_log, d_bias, d_initial = optional_grads
     for grad in (dg, d_beta):
         if grad is not None and p.cu_seqlens is not None:
             grad.zero_()
 
     def run() -> None:
-        x = Operands(p, prepared)
+        x = Operands(p, prepared, copies)
         do, *dqkv = _by_head(d_out, *buffers)
+        normalise(x)
         rescan(x, _values_first(p, p.initial), scratch)
         ends = _values_first(p, d_final), _values_first(p, d_initial)
         reverse_scan(x, do, ends[0], dqkv[2], ends[1], scratch)
@@ -78,7 +82,7 @@ def delta_rule_backward(
 
     with staged(*grads) as buffers:
         tensors = [*p[:9], d_out, d_final, *buffers, *optional_grads, *prepared, *scratch]
-        replay(run, tensors, *p[9:], p.split)
+        replay(run, tensors + copies, *p[9:], p.split)
     if scratch.parts is not None:
         for grad, total in zip((d_A_log, d_bias), scratch.parts.sum(0).unbind(1), strict=True):
             if grad is not None:

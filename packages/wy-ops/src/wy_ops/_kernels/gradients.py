@@ -25,7 +25,7 @@ from torch import Tensor
 from ops_common._launch import operand, pointer_operand
 from ops_common._recurrence.chunks import chunk_at
 from ops_common._replay import launch
-from ops_common._sizes import block_width, cdiv
+from ops_common._sizes import cdiv
 from ops_common._tile import Value, gather_rows, load_tile, open_rows, scatter_rows, store_tile
 from wy_ops._kernels.gates import (
     BETA_VALUES,
@@ -37,6 +37,7 @@ from wy_ops._kernels.gates import (
     TERMS,
     THROUGH,
 )
+from wy_ops._kernels.norms import inverse_norm, squares, through_norm
 from wy_ops._kernels.operands import Operands, Scratch
 from wy_ops._kernels.vectors import (
     BETA,
@@ -235,17 +236,6 @@ def _finish_small_rows(at: Work, v: Value, dv: Value, CHUNK: tl.constexpr) -> No
         store_vector(terms, BETA_VALUES, total)
 
 
-@triton.jit
-def _through_norm(
-    grad: tl.tensor, x: tl.tensor, inverse_norm: tl.tensor, L2NORM: tl.constexpr
-) -> tl.tensor:
-    """From the gradient of x / ‖x‖ to that of x."""
-    if L2NORM:
-        along = tl.sum(grad * x, 1) * inverse_norm * inverse_norm
-        grad = (grad - x * along[:, None]) * tl.abs(inverse_norm)[:, None]
-    return grad
-
-
 @triton.jit(do_not_specialize=["length", "heads", "group"])
 def _wy_gradients(
     q: Value,
@@ -273,9 +263,9 @@ def _wy_gradients(
     L2NORM: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """`pointers` are q, k, v and dv again, never as descriptors.
+    """`q` and `k` are as given. `pointers` are those that the scans read, then v and dv.
 
-    Masked rows need that, and Triton 3.6 crashes if the first q and k tiles come by descriptor.
+    Masked rows need pointers, and Triton 3.6 crashes if these q and k come by descriptor.
     """
     slot, head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
     batch, start, stop = chunk_at(slot, table, length, CHUNK)
@@ -289,8 +279,7 @@ def _wy_gradients(
     scale = tl.cast(scale, tl.float32)
     q_tile = load_tile(open_rows(pointers[0], batch, head), start, stop, CHUNK, K)
     k_tile = load_tile(open_rows(pointers[1], batch, head), start, stop, CHUNK, K)
-    rq = tl.maximum(load_vector(vectors, QUERY_NORM, CHUNK), 0.0) * scale
-    rk = tl.maximum(load_vector(vectors, KEY_NORM, CHUNK), 0.0)
+    rq, rk = load_vector(vectors, QUERY_NORM, CHUNK), load_vector(vectors, KEY_NORM, CHUNK)
     operands = Streamed(d_out, dv, updates, states, d_states)
 
     dp, e, any_small = _pair_pass(at, (q_tile, k_tile, rq, rk), operands, VALUES, PRECISION)
@@ -301,15 +290,15 @@ def _wy_gradients(
     for_queries = (dp * rk[None, :]).to(dtype)
     grad = _key_pass(at, grad, k_tile, rk, operands, VALUES, BLOCKS, PRECISION)
     # Loading q and k again is cheaper than holding them in registers.
-    norm = load_vector(vectors, KEY_NORM, CHUNK)
-    grad = _through_norm(grad, _tokens(k, at, head, 0, CHUNK, K), norm, L2NORM)
+    raw = _tokens(k, at, head, 0, CHUNK, K)
+    grad = through_norm(grad, raw, inverse_norm(squares(raw), L2NORM), L2NORM)
     store_tile(open_rows(dk, batch, head), start, stop, grad)
 
-    q_tile = _tokens(q, at, head, 0, CHUNK, K)
+    raw = _tokens(q, at, head, 0, CHUNK, K)
+    rq = inverse_norm(squares(raw), L2NORM)
     grad = tl.dot(for_queries, k_tile, input_precision=PRECISION)
-    grad = _query_pass(at, grad, q_tile, rq, operands, VALUES, BLOCKS, PRECISION) * scale
-    grad = _through_norm(grad, q_tile, load_vector(vectors, QUERY_NORM, CHUNK), L2NORM)
-    store_tile(open_rows(dq, batch, head), start, stop, grad)
+    grad = _query_pass(at, grad, raw, rq * scale, operands, VALUES, BLOCKS, PRECISION) * scale
+    store_tile(open_rows(dq, batch, head), start, stop, through_norm(grad, raw, rq, L2NORM))
     if any_small:
         tl.debug_barrier()  # every thread is done with Z
         _finish_small_rows(at, pointers[2], pointers[3], CHUNK)
@@ -318,18 +307,18 @@ def _wy_gradients(
 def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch) -> None:
     """Fill dq, dk and the gates' terms, and finish dv."""
     config = x.config("wy.gradients")
-    size, values = x.chunks.size, min(config.streamed, block_width(x.value))
+    size, values = x.chunks.size, config.streamed
     dq, dk, dv = grads
     launch(
         _wy_gradients,
         (x.chunks.slots * x.k.shape[1],),
-        x.tokens(x.q, config),
-        x.tokens(x.k, config),
+        x.tokens(x.raw_q, config),
+        x.tokens(x.raw_k, config),
         x.tokens(d_out, config, values),
         x.tokens(dv, config, values),
         operand(scratch.updates, size, config.descriptors, values),
-        operand(scratch.states, values, config.descriptors),
-        operand(scratch.d_states, values, config.descriptors),
+        x.states(scratch.states, config, values),
+        x.states(scratch.d_states, config, values),
         x.tokens(dq, config),
         x.tokens(dk, config),
         tuple(map(pointer_operand, (x.q, x.k, x.v, dv))),

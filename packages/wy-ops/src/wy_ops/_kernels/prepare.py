@@ -10,8 +10,8 @@ from ops_common._launch import operand, triton_type
 from ops_common._recurrence.chunks import chunk_at
 from ops_common._recurrence.inverse import dither, inverse_precision, invert_unit_lower
 from ops_common._replay import launch
-from ops_common._sizes import block_width
 from ops_common._tile import Value, load_tile, open_rows, store_tile
+from wy_ops._kernels.norms import inverse_norm, squares
 from wy_ops._kernels.operands import Operands
 from wy_ops._kernels.vectors import (
     BETA,
@@ -27,15 +27,6 @@ from wy_ops._kernels.vectors import (
     pair_decay,
     store_vector,
 )
-
-
-@triton.jit
-def _inverse_norm(squares: tl.tensor, L2NORM: tl.constexpr) -> tl.tensor:
-    """Negated for a row of zeros."""
-    inverse = tl.full(squares.shape, 1.0, tl.float32)
-    if L2NORM:
-        inverse = tl.where(squares == 0, -1.0, 1.0) * tl.rsqrt(squares + 1e-6)
-    return inverse
 
 
 @triton.jit(do_not_specialize=["length", "heads", "group"])
@@ -65,17 +56,17 @@ def _wy_prepare(
     for column in range(0, K, COLUMNS):
         q_tile = load_tile(queries, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
         k_tile = load_tile(keys, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
-        q_squares += tl.sum(q_tile.to(tl.float32) * q_tile.to(tl.float32), 1)
-        k_squares += tl.sum(k_tile.to(tl.float32) * k_tile.to(tl.float32), 1)
+        q_squares += squares(q_tile)
+        k_squares += squares(k_tile)
         scores = tl.dot(q_tile, k_tile.T, scores, input_precision=PRECISION)
         gram = tl.dot(k_tile, k_tile.T, gram, input_precision=PRECISION)
     vectors = open_vectors(vectors, slot, head, heads, CHUNK)
     matrices = open_rows(matrices, slot, head)
 
-    rq, rk = _inverse_norm(q_squares, L2NORM), _inverse_norm(k_squares, L2NORM)
+    rq, rk = inverse_norm(q_squares, L2NORM), inverse_norm(k_squares, L2NORM)
+    rq *= tl.cast(scale, tl.float32)
     store_vector(vectors, QUERY_NORM, rq)
     store_vector(vectors, KEY_NORM, rk)
-    rq, rk = tl.maximum(rq, 0.0) * tl.cast(scale, tl.float32), tl.maximum(rk, 0.0)
     beta, gamma = load_vector(vectors, BETA, CHUNK), tl.exp2(load_vector(vectors, G, CHUNK))
     store_vector(vectors, KEY_READ, gamma * rk)
     store_vector(vectors, QUERY_READ, gamma * rq)
@@ -90,7 +81,7 @@ def _wy_prepare(
 
 def prepare(x: Operands) -> None:
     config = x.config("wy.prepare" if x.l2norm else "wy.prepare_unnormed")
-    columns = min(config.streamed, block_width(x.key))
+    columns = config.streamed
     launch(
         _wy_prepare,
         (x.chunks.slots * x.heads,),
@@ -103,7 +94,7 @@ def prepare(x: Operands) -> None:
         group=x.group,
         COLUMNS=columns,
         DTYPE=triton_type(x.k.dtype),
-        L2NORM=x.l2norm,
+        L2NORM=x.folded,
         INVERSE_PRECISION=inverse_precision(x.k.dtype, bounded=x.l2norm),
         **x.chunks.arguments,
         **x.constants,

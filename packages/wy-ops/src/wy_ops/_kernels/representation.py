@@ -17,7 +17,6 @@ import triton.language as tl
 from ops_common._launch import dot_precision, pointer_operand
 from ops_common._recurrence.chunks import Chunks, chunk_at
 from ops_common._recurrence.inverse import dither, inverse_precision, invert_unit_lower
-from ops_common._sizes import block_width
 from ops_common._tile import LOG2E, Rows, Value, load_tile, masked_exp2, open_rows, store_tile
 from wy_ops._configs import TABLE
 
@@ -83,9 +82,12 @@ def _wy_represent(
         plain = invert_unit_lower(tl.where(i > j, gram * strength[:, None], 0.0), INVERSE_PRECISION)
         exponent = (total[:, None] - total[None, :]) * LOG2E
         gated = plain * masked_exp2(exponent, (i >= j) & real[:, None])
+        dtype = keys.base.dtype.element_ty
         if Aw is not None:
-            store_tile(open_rows(Aw, batch, head), start, stop, plain)
+            store_tile(open_rows(Aw, batch, head), start, stop, dither(plain, dtype))
         if Au is not None:
+            # Go on from the stored values, so that reading them later gives the same w and u.
+            plain, gated = dither(plain, dtype).to(tl.float32), dither(gated, dtype).to(tl.float32)
             store_tile(open_rows(Au, batch, head), start, stop, gated)
     plain, gated = plain * strength[None, :], gated * strength[None, :]
     _multiply(plain, keys, open_rows(w, batch, head), start, stop, COLUMNS, PRECISION)
@@ -161,12 +163,11 @@ def _wy_grad_represent(
 def _launch(kernel: Any, name: str, chunks: Chunks, tensors: list[Any], **constants: Any) -> None:
     """`tensors` are the kernel's. Those with four axes are aligned `[B, H, T, D]`."""
     k, v = tensors[:2]
-    width = max(k.shape[3], v.shape[3])
-    config = TABLE.lookup(name, k.itemsize, width)
+    config = TABLE.lookup(name, k.itemsize, max(k.shape[3], v.shape[3]))
     kernel[(chunks.slots * k.shape[1],)](
         *(pointer_operand(x) if x is not None and x.dim() == 4 else x for x in tensors),
         heads=k.shape[1],
-        COLUMNS=min(config.streamed, block_width(width)),
+        COLUMNS=config.streamed,
         PRECISION=dot_precision(k.dtype),
         **constants,
         **chunks.arguments,

@@ -20,7 +20,6 @@ from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, load_tile, open_rows, store_tile
 from wy_ops._kernels.operands import Operands, Scratch
-from wy_ops._kernels.scan import values_per_program
 from wy_ops._kernels.vectors import (
     BETA,
     KEY_READ,
@@ -124,7 +123,7 @@ def reverse_scan(
     scratch: Scratch,
 ) -> None:
     def start(config: Config, segments: int, *outputs: Any) -> None:
-        values = values_per_program(x, config)
+        values = config.resident
         blocks = cdiv(x.value, values)
         launch(
             _wy_reverse_scan,
@@ -150,11 +149,11 @@ def reverse_scan(
         start(x.config("wy.reverse_map"), x.batch * x.split.cuts, None, None, None)
         chain(scratch.d_carried, x.maps, x.chunks, x.split, reverse=True)
     config = x.config("wy.reverse_scan")
-    values = values_per_program(x, config)
+    values = config.resident
     start(
         config,
         x.segments,
         x.tokens(dv, config, values),
-        operand(scratch.d_states, values, config.descriptors),
+        x.states(scratch.d_states, config, values),
         state_operand(d_initial),
     )

@@ -17,7 +17,7 @@ from ops_common._launch import operand, pointer_operand
 from ops_common._recurrence.segments import SIZES, chain, segment_at
 from ops_common._recurrence.states import load_state, state_operand, store_state
 from ops_common._replay import launch
-from ops_common._sizes import block_width, cdiv
+from ops_common._sizes import cdiv
 from ops_common._tile import Value, load_tile, open_rows, store_tile
 from wy_ops._kernels.operands import Operands, Scratch
 from wy_ops._kernels.vectors import (
@@ -120,14 +120,10 @@ def _wy_scan(
         store_state(final, segment.sequence, head, row, state)
 
 
-def values_per_program(x: Operands, config: Config) -> int:
-    return min(config.resident, max(block_width(x.value), 64))
-
-
 def _launch(
     x: Operands, config: Config, initial: Tensor | None, segments: int, blocks: int, **outputs: Any
 ) -> None:
-    values = values_per_program(x, config)
+    values = config.resident
     launch(
         _wy_scan,
         (segments * x.heads * blocks,),
@@ -150,7 +146,7 @@ def _launch(
 
 def find_states_at_cuts(x: Operands, initial: Tensor | None) -> None:
     config = x.config("wy.map")
-    values = values_per_program(x, config)
+    values = config.resident
     blocks = cdiv(x.value, values) + cdiv(x.key, values)
     _launch(x, config, initial, x.batch * x.split.cuts, blocks, maps=pointer_operand(x.maps))
     chain(x.carried, x.maps, x.chunks, x.split, reverse=False)
@@ -158,7 +154,7 @@ def find_states_at_cuts(x: Operands, initial: Tensor | None) -> None:
 
 def scan(x: Operands, initial: Tensor | None, out: Tensor, final: Tensor | None) -> None:
     config = x.config("wy.scan")
-    values = values_per_program(x, config)
+    values = config.resident
     _launch(
         x,
         config,
@@ -173,13 +169,13 @@ def scan(x: Operands, initial: Tensor | None, out: Tensor, final: Tensor | None)
 
 def rescan(x: Operands, initial: Tensor | None, scratch: Scratch) -> None:
     config = x.config("wy.rescan")
-    values = values_per_program(x, config)
+    values = config.resident
     _launch(
         x,
         config,
         initial,
         x.segments,
         cdiv(x.value, values),
-        states=operand(scratch.states, values, config.descriptors),
+        states=x.states(scratch.states, config, values),
         updates=operand(scratch.updates, x.chunks.size, config.descriptors, values),
     )

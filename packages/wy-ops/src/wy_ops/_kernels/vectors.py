@@ -1,7 +1,7 @@
 """The float32 values that the kernels keep for each token and value head, a chunk to a row.
 
-With G the running sum of g in a chunk, γ = e^G and ρ = e^(G_end − G). q and k are never normalised
-in memory: their inverse norms, rq and rk, are folded into these rows and into T and P.
+With G the running sum of g in a chunk, γ = e^G and ρ = e^(G_end − G). rq and rk are the inverse
+norms of q and k, which are folded into these rows and into T and P.
 """
 
 import triton
@@ -14,9 +14,7 @@ VECTORS = tl.constexpr(_problems.VECTORS)
 
 # Written by `gates`. G is in base 2, and G_LOW is what rounding it to float32 left over.
 G, G_LOW, BETA = map(tl.constexpr, range(3))
-# Written by `prepare`: γ rk, scale γ rq and ρ rk, then rq and rk themselves.
-# A row of zeros has the inverse norm 1000, which could overflow a float16 operand and make ∞ × 0.
-# So it counts as 0 in products, and is stored negated to say so.
+# Written by `prepare`: γ rk, scale γ rq and ρ rk, then scale rq and rk alone.
 KEY_READ, QUERY_READ, KEY_WRITE, QUERY_NORM, KEY_NORM = map(tl.constexpr, range(3, 8))
 
 

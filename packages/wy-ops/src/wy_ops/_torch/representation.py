@@ -44,6 +44,9 @@ def represent(outputs: list[Tensor], p: Representation, g: Tensor, matrices: int
     x = _Chunked(p)
     plain = invert_unit_lower((x.beta * (x.k @ x.k.mT)).tril(-1))
     gated = plain * x.decay(g)
+    if matrices == 2:
+        # Go on from the stored values, so that `recompute` gives the same w and u.
+        plain, gated = (matrix.to(p.k.dtype).to(x.dtype) for matrix in (plain, gated))
     x.write(outputs, plain @ (x.beta * x.k), gated @ (x.beta * x.v), plain, gated)
 
 
