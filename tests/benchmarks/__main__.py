@@ -109,7 +109,11 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU, and PyTorch finds none")
 
-    results, ceilings = run(contenders, args.timeout), measure.ceilings()
+    results: Results = {}
+    # One package's rows at a time, or their processes would not fit in a GPU's memory.
+    for rows in (eva.ROWS, wy.ROWS):
+        results |= run({row: contenders[row] for row in contenders if row in rows}, args.timeout)
+    ceilings = measure.ceilings()
     report = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,

@@ -1,9 +1,7 @@
 """Against fla-core 0.6.0: its reference functions, and the keywords of its own op."""
 
-import ast
-import importlib.metadata
+import importlib
 import inspect
-import runpy
 
 import pytest
 import torch
@@ -11,10 +9,11 @@ import torch
 import wy_ops
 from ops_common.testing._accuracy import differentiate, relative_error
 
+pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported on current platform")
 
-def fla_file(name):
-    """Importing the package needs a GPU, so its files are read one by one."""
-    return importlib.metadata.distribution("fla-core").locate_file(f"fla/ops/{name}.py")
+
+def fla(module, name):
+    return getattr(importlib.import_module(f"fla.ops.{module}"), name)
 
 
 def assert_alike(results, expected):
@@ -25,15 +24,23 @@ def assert_alike(results, expected):
 
 @pytest.mark.parametrize("name", ["recurrent", "chunk"])
 def test_its_gated_references(rule, name):
-    naive = runpy.run_path(fla_file("gated_delta_rule/naive"))[f"naive_{name}_gated_delta_rule"]
+    naive = fla("gated_delta_rule.naive", f"naive_{name}_gated_delta_rule")
     arguments = dict(rule.example(torch.float32, length=75, heads=2, value=24).arguments, scale=0.3)
     arguments["k"] = torch.nn.functional.normalize(arguments["k"], dim=-1)
     del arguments["use_qk_l2norm_in_kernel"]
     assert_alike(differentiate(rule.call, arguments), differentiate(naive, arguments))
 
 
+def test_its_gate(rule):
+    arguments = rule.example(torch.float32, length=20, group=2).arguments
+    A_log, dt_bias = torch.tensor([[0.5, -1.0], [-2.0, 1.0]], device=rule.device)
+    g = fla("gated_delta_rule.gate", "naive_gdn_gate")(arguments["g"], A_log, dt_bias)
+    fused = rule.call(**arguments, use_gate_in_kernel=True, A_log=A_log, dt_bias=dt_bias)
+    torch.testing.assert_close(fused, rule.call(**arguments | {"g": g}))
+
+
 def test_its_plain_reference(rule):
-    naive = runpy.run_path(fla_file("delta_rule/naive"))["delta_rule_recurrence"]
+    naive = fla("delta_rule.naive", "delta_rule_recurrence")
 
     def theirs(**rows):
         o, _ = naive(**{name: x.transpose(1, 2) for name, x in rows.items()})
@@ -46,9 +53,9 @@ def test_its_plain_reference(rule):
 
 
 def test_every_keyword_that_it_names_is_ours_too():
-    tree = ast.parse(fla_file("gated_delta_rule/chunk").read_text())
-    (theirs,) = (x for x in tree.body if getattr(x, "name", "") == "chunk_gated_delta_rule")
-    names = {argument.arg for argument in theirs.args.args}
+    theirs = inspect.signature(fla("gated_delta_rule", "chunk_gated_delta_rule"))
+    names = theirs.parameters.keys() - {"kwargs"}
+    assert "cu_seqlens" in names
     assert names <= inspect.signature(wy_ops.chunk_gated_delta_rule).parameters.keys()
 
 
