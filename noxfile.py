@@ -9,6 +9,7 @@ nox.options.default_venv_backend = "venv"
 
 PACKAGES = ["common", *sorted(map(str, Path("packages").iterdir()))]
 TEST_TOOLS = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["test"]
+PARALLEL = ["pytest", "-n", "auto", "--dist", "worksteal"]
 TORCH = "torch==2.13.0"
 TRITON = {
     # Its interpreter cannot take a run-time loop bound under a newer numpy.
@@ -31,9 +32,11 @@ def tests(session: nox.Session, triton: str) -> None:
     if session.posargs:
         session.run("pytest", *session.posargs)
         return
-    session.run("pytest", "-n", "auto", "-m", "not (install or offline or large)")
+    # The PyTorch backend and the training example need not run again under a second Triton.
+    again = ["-k", "not ([torch- or [torch] or test_example)"] if triton != "3.6" else []
+    session.run(*PARALLEL, "-m", "not (install or offline or large)", *again)
     session.run("pytest", "-m", "large")
-    session.run("pytest", "-n", "auto", "-m", "offline", env={"TRITON_INTERPRET": "0"})
+    session.run(*PARALLEL, "-m", "offline", env={"TRITON_INTERPRET": "0"})
 
 
 @nox.session
@@ -50,7 +53,7 @@ def install(session: nox.Session) -> None:
     """Install the packages by every route, each in a new environment outside the checkout."""
     session.install(TORCH)
     session.install("build", "pluggy", *TRITON["3.9"], *TEST_TOOLS)
-    session.run("pytest", "-n", "auto", "-m", "install", "tests/test_install.py", *session.posargs)
+    session.run(*PARALLEL, "-m", "install", "tests/test_install.py", *session.posargs)
 
 
 @nox.session
