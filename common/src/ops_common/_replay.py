@@ -23,7 +23,10 @@ _log: contextvars.ContextVar[list[_Launch] | None] = contextvars.ContextVar("log
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
-    """`kernel[grid](*args, **named)`, in a way that `replay` can see."""
+    """`kernel[grid](*args, **named)`, in a way that `replay` can see.
+
+    An empty grid only compiles the kernel.
+    """
     # Fusion is the default, but Triton 3.9 warns unless it is asked for.
     compiled = kernel[grid](*args, **{"enable_fp_fusion": True} | named)
     # The interpreter compiles nothing, and so has nothing to repeat.
@@ -96,4 +99,5 @@ def replay(run: Callable[[], None], tensors: Iterable[Tensor | None], *settings:
         recording.launches = [
             (compiled[(*grid, 1, 1)[:3]], [recording.detached(x) for x in args])
             for compiled, grid, args in log
+            if all(grid)
         ]

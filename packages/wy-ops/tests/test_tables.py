@@ -125,3 +125,15 @@ def test_every_tiers_tiles_fit_awkward_sizes(monkeypatch, arch):
     for name, call in calls("packed", torch.bfloat16, 72, "cpu", 310):
         function = functools.partial(getattr(wy_ops, name), backend="triton")
         assert_accurate(function, getattr(_reference, name), call)
+
+
+@pytest.mark.offline
+def test_a_length_that_is_cut_compiles_nothing_new():
+    def kernels_for(length):
+        sizes = Sizes(length=length, heads=2, key=24)
+        call = make_example(_examples.chunk_gated_delta_rule, sizes, torch.bfloat16, "cpu")
+        with compiling_for(CARDS[2]) as kernels:
+            differentiate(wy_ops.chunk_gated_delta_rule, call.replace(backend="triton").arguments)
+        return {kernel.hash for kernel in kernels}
+
+    assert kernels_for(100) == kernels_for(9000)

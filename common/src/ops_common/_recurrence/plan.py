@@ -44,7 +44,7 @@ def _processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _most_segments(batch: int, programs: int, device: torch.device) -> int:
+def most_segments(batch: int, programs: int, device: torch.device) -> int:
     """Cutting doubles the work, so it takes a GPU that would be more than half idle."""
     processors = _processors(device)
     return processors // programs if 0 < 2 * batch * programs < processors else 1
@@ -52,7 +52,7 @@ def _most_segments(batch: int, programs: int, device: torch.device) -> int:
 
 def plan_split(batch: int, length: int, programs: int, chunk: int, device: torch.device) -> Split:
     """`programs` is how many one sequence's scan has."""
-    span = cdiv(cdiv(length, _most_segments(batch, programs, device)), chunk) * chunk
+    span = cdiv(cdiv(length, most_segments(batch, programs, device)), chunk) * chunk
     span = max(span, SHORTEST_SPAN)
     uncut = min(max(2 * span, LONGEST_UNCUT), length)
     return Split(span, uncut, (length - 1) // span if length > uncut else 0)
@@ -60,5 +60,5 @@ def plan_split(batch: int, length: int, programs: int, chunk: int, device: torch
 
 def cut_capacity(batch: int, length: int, programs: int, device: torch.device) -> int:
     """At least `batch * plan_split(...).cuts`, by arithmetic that needs no guard on the length."""
-    most = _most_segments(batch, programs, device) - 1
+    most = most_segments(batch, programs, device) - 1
     return batch * torch.sym_min(most, length // SHORTEST_SPAN)

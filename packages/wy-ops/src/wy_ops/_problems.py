@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ops_common._recurrence.plan import Split, cut_capacity, plan_split, slot_count
+from ops_common._recurrence.plan import Split, cut_capacity, most_segments, plan_split, slot_count
 from ops_common._sizes import cdiv, padded
 
 
@@ -48,6 +48,11 @@ class DeltaRule(NamedTuple):
     @property
     def _scan_programs(self) -> int:
         return self.v.shape[2] * cdiv(self.v.shape[3], 128)
+
+    @property
+    def cuttable(self) -> bool:
+        """Whether some length would be cut. Such a call compiles that path at any length."""
+        return most_segments(self.v.shape[0], self._scan_programs, self.v.device) > 1
 
     @property
     def split(self) -> Split:

@@ -44,7 +44,7 @@ def delta_rule(given: DeltaRule, out: Tensor, final: Tensor | None, kept: list[T
         activate(p, x.chunks, x.vectors)
         normalise(x)
         prepare(x)
-        if x.split.cuts:
+        if x.cuttable:
             find_states_at_cuts(x, initial)
         scan(x, initial, o, _values_first(p, final))
         x.chunks.clear_tail(o)

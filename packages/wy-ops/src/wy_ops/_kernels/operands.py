@@ -26,7 +26,7 @@ class Operands:
         self.batch, self.heads, length, self.value = self.v.shape
         self.key, self.group = self.k.shape[3], self.heads // self.k.shape[1]
         self.chunks = find_chunks(self.batch, length, p.cu_seqlens, p.chunk, table)
-        self.split = p.split
+        self.split, self.cuttable = p.split, p.cuttable
         self.segments = self.batch * self.split.cuts + self.chunks.sequences
         # Tiles are never narrower than the table's least entry: see `_configs`.
         self.width = max(block_width(self.key), 64)

@@ -145,7 +145,7 @@ def reverse_scan(
             **config.options,
         )
 
-    if x.split.cuts:
+    if x.cuttable:
         start(x.config("wy.reverse_map"), x.batch * x.split.cuts, None, None, None)
         chain(scratch.d_carried, x.maps, x.chunks, x.split, reverse=True)
     config = x.config("wy.reverse_scan")
