@@ -32,8 +32,9 @@ def tests(session: nox.Session, triton: str) -> None:
     if session.posargs:
         session.run("pytest", *session.posargs)
         return
-    # The PyTorch backend and the training example need not run again under a second Triton.
-    again = ["-k", "not ([torch- or [torch] or test_example)"] if triton != "3.6" else []
+    # The PyTorch backend, the example and the tiles' arithmetic need no second Triton.
+    once = "[torch- or [torch] or test_example or tiles_fit"
+    again = ["-k", f"not ({once})"] if triton != "3.6" else []
     session.run(*PARALLEL, "-m", "not (install or offline or large)", *again)
     session.run("pytest", "-m", "large")
     session.run(*PARALLEL, "-m", "offline", env={"TRITON_INTERPRET": "0"})

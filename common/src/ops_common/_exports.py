@@ -1,8 +1,24 @@
-"""Exports that load at first use, so that the registry can list ops without importing torch."""
+"""How a package offers its ops, so that the registry can list them without importing torch."""
 
 import importlib
 from collections.abc import Callable
 from typing import Any
+
+from opregistry import OpSpec
+
+
+def op_specs(package: str, summaries: dict[str, str]) -> list[OpSpec]:
+    """For ops whose reference and example have the op's name, in `_reference` and `_examples`."""
+    return [
+        OpSpec(
+            name=name,
+            summary=summary,
+            target=f"{package}:{name}",
+            reference=f"{package}._reference:{name}",
+            example=f"{package}._examples:{name}",
+        )
+        for name, summary in summaries.items()
+    ]
 
 
 def lazy_exports(

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ops_common._backend import load_backend
+
 _LIBRARY = torch.library.Library("seqops", "FRAGMENT")
 
 
@@ -28,6 +30,40 @@ def define(
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"seqops::{name}", allocate, lib=_LIBRARY)
     return getattr(torch.ops.seqops, name).default
+
+
+def has_tokens(x: Tensor, cu_seqlens: Tensor | None) -> bool:
+    return x.numel() > 0 and (cu_seqlens is None or cu_seqlens.shape[0] > 1)
+
+
+def backend_operator(
+    package: str, problem: Any, schema: str
+) -> Callable[[Callable[..., list[Tensor]]], Callable[..., list[Tensor]]]:
+    """Turn `allocate(problem, *extras)` into the operator `(backend, *problem, *extras)`.
+
+    `problem` is a named tuple class that starts with a tensor, and `schema` lists its fields and
+    the extras. The backend's function of the same name fills the outputs. With no tokens they
+    are zero.
+    """
+    fields = len(problem._fields)
+
+    def decorate(allocate: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+        def outputs(backend: str, *args: Any) -> list[Tensor]:
+            return allocate(problem(*args[:fields]), *args[fields:])
+
+        def fill(results: list[Tensor], backend: str, *args: Any) -> None:
+            run = getattr(load_backend(package, backend, args[0]), allocate.__name__)
+            given = problem(*args[:fields])
+            if has_tokens(args[0], getattr(given, "cu_seqlens", None)) and results[0].numel():
+                run(results, given, *args[fields:])
+            else:
+                for result in results:
+                    result.zero_()
+
+        name = f"{package.removesuffix('_ops')}_{allocate.__name__}"
+        return define(name, f"str backend, {schema}", outputs, fill)
+
+    return decorate
 
 
 def dense_like(x: Tensor, width: int | None = None) -> Tensor:

@@ -10,33 +10,13 @@ from torch import Tensor
 
 import eva_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
 from eva_ops._problems import AGGREGATION, POOLING, Aggregation, Pooling
-from ops_common._backend import load_backend
 from ops_common._dtypes import accumulator
-from ops_common._library import define, dense_like
+from ops_common._library import backend_operator, dense_like
 
 
-def _operator(
-    problem: type[Pooling | Aggregation], extras: str
-) -> Callable[[Callable[..., list[Tensor]]], Callable[..., list[Tensor]]]:
-    """Turn `allocate(problem, *extras)` into the operator `(backend, *problem, *extras)`."""
-    fields = len(problem._fields)
-
-    def decorate(allocate: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
-        def outputs(backend: str, *args: Any) -> list[Tensor]:
-            return allocate(problem(*args[:fields]), *args[fields:])
-
-        def fill(results: list[Tensor], backend: str, *args: Any) -> None:
-            run = getattr(load_backend("eva_ops", backend, args[0]), allocate.__name__)
-            if args[0].numel() and results[0].numel():
-                run(results, problem(*args[:fields]), *args[fields:])
-            else:
-                for result in results:
-                    result.zero_()
-
-        parameters = f"str backend, {POOLING if problem is Pooling else AGGREGATION}{extras}"
-        return define(f"eva_{allocate.__name__}", parameters, outputs, fill)
-
-    return decorate
+def _operator(problem: type[Pooling | Aggregation], extras: str) -> Callable[..., Any]:
+    schema = POOLING if problem is Pooling else AGGREGATION
+    return backend_operator("eva_ops", problem, schema + extras)
 
 
 @_operator(Pooling, ", SymInt summaries, bool save")

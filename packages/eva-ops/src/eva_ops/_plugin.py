@@ -1,6 +1,7 @@
 """The registry's entry point. It must not import torch."""
 
 from opregistry import OpSpec, hookimpl
+from ops_common._exports import op_specs
 
 _SUMMARIES = {
     "eva_prep_kv": "Pool each chunk of keys and values into one EVA summary",
@@ -11,13 +12,4 @@ _SUMMARIES = {
 
 @hookimpl
 def opregistry_ops() -> list[OpSpec]:
-    return [
-        OpSpec(
-            name=name,
-            summary=summary,
-            target=f"eva_ops:{name}",
-            reference=f"eva_ops._reference:{name}",
-            example=f"eva_ops._examples:{name}",
-        )
-        for name, summary in _SUMMARIES.items()
-    ]
+    return op_specs("eva_ops", _SUMMARIES)

@@ -2,7 +2,7 @@
 
 The key size picks the entry, or for `wy_prepare` the larger head size. `resident` is the values
 that a scan's program holds, and `streamed` the columns that the other kernels take at a time.
-sm_90's 16-bit entries were timed on an H100. The others are chosen to fit the card's shared memory.
+sm_90's 16-bit entries were tuned on an H100, mostly at size 128. The others only fit shared memory.
 
 Tiles do not shrink to fit small heads, so that the shapes tested on a GPU are all that there are.
 Triton 3.6 compiled `represent` wrongly for an H100 at 32 columns and one stage.

@@ -12,7 +12,7 @@ from torch import Tensor
 import wy_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
 from ops_common._backend import load_backend
 from ops_common._dtypes import accumulator
-from ops_common._library import define, dense_like
+from ops_common._library import backend_operator, define, dense_like, has_tokens
 from wy_ops._problems import (
     DELTA_RULE,
     REPRESENTATION,
@@ -23,10 +23,6 @@ from wy_ops._problems import (
 )
 
 _FIELDS = len(DeltaRule._fields)
-
-
-def _has_tokens(v: Tensor, cu_seqlens: Tensor | None) -> bool:
-    return v.numel() > 0 and (cu_seqlens is None or cu_seqlens.shape[0] > 1)
 
 
 def _pass_through(target: Tensor | None, source: Tensor | None) -> None:
@@ -55,7 +51,7 @@ def _forward(outputs: list[Tensor], backend: str, with_final: bool, keep: bool, 
     final = rest.pop(0) if with_final else None
     if keep and p.initial is not None:
         rest.pop(0).copy_(p.initial)
-    if _has_tokens(p.v, p.cu_seqlens):
+    if has_tokens(p.v, p.cu_seqlens):
         run(p, out, final, rest)
     else:
         out.zero_()
@@ -82,7 +78,7 @@ def _backward(outputs: list[Tensor], backend: str, *args: Any) -> None:
     prepared, d_out, d_final = args[_FIELDS:]
     given = iter(outputs[3:])
     optional = [None if x is None else next(given) for x in p.optional]
-    if _has_tokens(p.v, p.cu_seqlens):
+    if has_tokens(p.v, p.cu_seqlens):
         run = load_backend("wy_ops", backend, p.v).delta_rule_backward
         run(p, prepared, d_out, d_final, outputs[:3], optional)
     else:
@@ -99,27 +95,8 @@ delta_rule_backward = define(
 )
 
 
-def _operator(extras: str) -> Callable[[Callable[..., list[Tensor]]], Callable[..., list[Tensor]]]:
-    """Turn `allocate(representation, *extras)` into `(backend, *representation, *extras)`."""
-    fields = len(Representation._fields)
-
-    def decorate(allocate: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
-        def outputs(backend: str, *args: Any) -> list[Tensor]:
-            return allocate(Representation(*args[:fields]), *args[fields:])
-
-        def fill(results: list[Tensor], backend: str, *args: Any) -> None:
-            p = Representation(*args[:fields])
-            run = getattr(load_backend("wy_ops", backend, p.v), allocate.__name__)
-            if _has_tokens(p.v, p.cu_seqlens):
-                run(results, p, *args[fields:])
-            else:
-                for result in results:
-                    result.zero_()
-
-        parameters = f"str backend, {REPRESENTATION}, {extras}"
-        return define(f"wy_{allocate.__name__}", parameters, outputs, fill)
-
-    return decorate
+def _operator(extras: str) -> Callable[..., Any]:
+    return backend_operator("wy_ops", Representation, f"{REPRESENTATION}, {extras}")
 
 
 @_operator("Tensor g, int matrices")

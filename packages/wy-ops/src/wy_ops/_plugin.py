@@ -1,6 +1,7 @@
 """The registry's entry point. It must not import torch."""
 
 from opregistry import OpSpec, hookimpl
+from ops_common._exports import op_specs
 
 _SUMMARIES = {
     "chunk_gated_delta_rule": "The gated delta rule, for training and prefill",
@@ -10,13 +11,4 @@ _SUMMARIES = {
 
 @hookimpl
 def opregistry_ops() -> list[OpSpec]:
-    return [
-        OpSpec(
-            name=name,
-            summary=summary,
-            target=f"wy_ops:{name}",
-            reference=f"wy_ops._reference:{name}",
-            example=f"wy_ops._examples:{name}",
-        )
-        for name, summary in _SUMMARIES.items()
-    ]
+    return op_specs("wy_ops", _SUMMARIES)
