@@ -6,6 +6,8 @@ import hypothesis
 import pytest
 import torch
 
+from ops_common._recurrence import plan
+
 GPU = torch.cuda.is_available()
 INTERPRETING = os.environ.setdefault("TRITON_INTERPRET", "0" if GPU else "1") == "1"
 
@@ -37,6 +39,27 @@ def backend(request):
 @pytest.fixture(scope="session", params=["bfloat16", "float16", "float32"])
 def dtype(request):
     return getattr(torch, request.param)
+
+
+@pytest.fixture
+def short_segments(monkeypatch):
+    """Cut sequences from 129 tokens, so that short tests reach the code for long ones."""
+    monkeypatch.setattr(plan, "SHORTEST_SPAN", 64)
+    monkeypatch.setattr(plan, "LONGEST_UNCUT", 64)
+    monkeypatch.setattr(plan, "_processors", lambda device: 132)
+
+
+@pytest.fixture(scope="session")
+def correlated():
+    def keys(like, cosine):
+        """Unit vectors, any two of which have about this cosine."""
+        generator = torch.Generator().manual_seed(1)
+        noise = torch.randn(like.shape, generator=generator) * like.shape[-1] ** -0.5
+        shared = torch.nn.functional.normalize(noise[:, :1], dim=-1)
+        mixed = cosine**0.5 * shared + (1 - cosine) ** 0.5 * noise
+        return torch.nn.functional.normalize(mixed, dim=-1).to(like)
+
+    return keys
 
 
 @pytest.fixture(autouse=True)

@@ -2,35 +2,12 @@
 
 import functools
 import inspect
-import pkgutil
 
 import pytest
 import torch
 
 import opregistry
-from ops_common.testing import Sizes, assert_accurate, make_example
-from ops_common.testing._accuracy import differentiate
-
-
-class Op:
-    """A registered op on one backend."""
-
-    def __init__(self, name, backend, device):
-        spec = opregistry.spec(name)
-        self.name, self.backend, self.device = name, backend, device
-        self.function = opregistry.get(name)
-        self.call = functools.partial(self.function, backend=backend)
-        self.reference = pkgutil.resolve_name(spec.reference)
-        self._factory = pkgutil.resolve_name(spec.example)
-
-    def example(self, dtype=torch.float32, seed=0, **sizes):
-        return make_example(self._factory, Sizes(**sizes), dtype, self.device, seed)
-
-    def run(self, example, **options):
-        return differentiate(self.call, example.arguments, **options)
-
-    def check(self, example):
-        assert_accurate(self.call, self.reference, example)
+from ops_common.testing._op import Op
 
 
 def _takes(name, parameter):
@@ -39,22 +16,22 @@ def _takes(name, parameter):
 
 @pytest.fixture(params=opregistry.names())
 def op(request, backend, device):
-    return Op(request.param, backend, device)
+    return Op(request.param, backend, device, torch.float32)
 
 
 @pytest.fixture(params=opregistry.names())
 def triton_op(request, device):
-    return Op(request.param, "triton", device)
+    return Op(request.param, "triton", device, torch.float32)
 
 
 @pytest.fixture(params=opregistry.names())
 def torch_op(request, device):
-    return Op(request.param, "torch", device)
+    return Op(request.param, "torch", device, torch.float32)
 
 
 @pytest.fixture(params=[name for name in opregistry.names() if _takes(name, "cu_seqlens")])
 def packed_op(request, backend, device):
-    return Op(request.param, backend, device)
+    return Op(request.param, backend, device, torch.float32)
 
 
 @pytest.fixture

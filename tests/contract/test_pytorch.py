@@ -84,13 +84,15 @@ def test_compiles_once_for_all_lengths(op, same_bits):
     function = compiled(op, backend=counter, dynamic=True)
     for length in (101, 70, 155):
         example = op.example(length=length)
-        same_bits(differentiate(function, example.arguments), op.run(example))
-    assert counter.frame_count == 1
+        # The first call may start over once, to make a constant of a float argument.
+        with torch.compiler.set_stance("fail_on_recompile" if counter.frame_count else "default"):
+            same_bits(differentiate(function, example.arguments), op.run(example))
+    assert counter.frame_count
 
 
 def test_compiles_with_one_tensor_given_twice(torch_op, same_bits):
     example = torch_op.example(length=60)
-    v = example.arguments["v"]
+    v = example.arguments["v"] / 10  # a recurrence would overflow on longer keys
     twins = [name for name, x in example.operands.items() if x.shape == v.shape]
 
     def call(v):

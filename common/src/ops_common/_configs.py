@@ -34,6 +34,10 @@ class Config:
         if self.registers is not None and self.registers not in range(24, 256):
             raise ValueError(f"registers must be None or from 24 to 255, got {self.registers!r}")
 
+    def pointers(self, condition: bool = True) -> "Config":
+        """The same settings with no descriptors, if `condition`."""
+        return dataclasses.replace(self, descriptors=False) if condition else self
+
     @property
     def options(self) -> dict[str, int]:
         # Fusion is the default, but Triton 3.9 warns unless it is asked for.

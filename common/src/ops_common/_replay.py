@@ -3,6 +3,7 @@
 Choosing settings, describing operands and Triton's dispatch take most of a short call's time, and
 every layer of a model gets the same answers. So a sequence is recorded under its tensors' shapes,
 strides and types, and repeated with other addresses. No tensor and no value is kept.
+A new sequence's kernels are compiled side by side.
 """
 
 import contextvars
@@ -10,15 +11,34 @@ import copy
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ops_common._configs import overridden
+from ops_common._device import interpreting
 
-_Launch = tuple[Any, tuple[int, ...], list[Any]]
+
+class _Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    named: dict[str, Any]
+
+    def build(self) -> Callable[..., None] | None:
+        """A function that takes the `values`. Compiling for an absent card gives none."""
+        compiled = self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.named)
+        return None if compiled is None else compiled[(*self.grid, 1, 1)[:3]]
+
+    @property
+    def values(self) -> list[Any]:
+        return [*self.args, *(self.named[n] for n in self.kernel.arg_names[len(self.args) :])]
+
+
 _log: contextvars.ContextVar[list[_Launch] | None] = contextvars.ContextVar("log", default=None)
 
 
@@ -28,10 +48,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None
     An empty grid only compiles the kernel.
     """
     # Fusion is the default, but Triton 3.9 warns unless it is asked for.
-    compiled = kernel[grid](*args, **{"enable_fp_fusion": True} | named)
-    # The interpreter compiles nothing, and so has nothing to repeat.
-    if compiled is not None and (log := _log.get()) is not None:
-        log.append((compiled, grid, [*args, *(named[n] for n in kernel.arg_names[len(args) :])]))
+    named = {"enable_fp_fusion": True} | named
+    if (log := _log.get()) is None:
+        kernel[grid](*args, **named)
+    else:
+        log.append(_Launch(kernel, grid, args, named))
 
 
 class _Address:
@@ -59,6 +80,24 @@ class _Recording:
             x.base = self.detached(x.base)
         return tuple(map(self.detached, x)) if isinstance(x, tuple) else x
 
+    def record(self, run: Callable[[], None]) -> None:
+        log: list[_Launch] = []
+        token = _log.set(log)
+        try:
+            run()
+        finally:
+            _log.reset(token)
+        enter = functools.partial(
+            driver.active.set_current_device, driver.active.get_current_device()
+        )
+        with ThreadPoolExecutor(initializer=enter) as threads:
+            built = list(threads.map(_Launch.build, log))
+        self.launches = [
+            (repeat, [self.detached(value) for value in x.values])
+            for x, repeat in zip(log, built, strict=True)
+            if repeat and all(x.grid)
+        ]
+
 
 @functools.lru_cache(maxsize=256)
 def _recording(key: Hashable) -> _Recording:
@@ -70,7 +109,7 @@ def replay(run: Callable[[], None], tensors: Iterable[Tensor | None], *settings:
 
     What it launches must follow from the tensors' layouts and the `settings`.
     """
-    if overridden():
+    if overridden() or interpreting():
         run()
         return
     addresses: list[int] = []
@@ -86,18 +125,7 @@ def replay(run: Callable[[], None], tensors: Iterable[Tensor | None], *settings:
     recording = _recording((run.__code__, precision, *settings, *layouts))
     with recording.lock:
         recording.addresses[:] = addresses
+        if not recording.launches:
+            recording.record(run)
         for repeat, args in recording.launches:
             repeat(*args)
-        if recording.launches:
-            return
-        log: list[_Launch] = []
-        token = _log.set(log)
-        try:
-            run()
-        finally:
-            _log.reset(token)
-        recording.launches = [
-            (compiled[(*grid, 1, 1)[:3]], [recording.detached(x) for x in args])
-            for compiled, grid, args in log
-            if all(grid)
-        ]

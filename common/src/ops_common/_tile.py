@@ -4,11 +4,14 @@ from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 from triton.tools.ragged_tma import to_ragged_indices
 
 # Annotates whatever is more than a tensor: an operand, a tuple, or something optional. Triton
 # evaluates annotations, and refuses those of `typing`.
 Value: TypeAlias = tl.core.base_value
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 LOG2E = tl.constexpr(1.4426950408889634)
 
@@ -134,6 +137,38 @@ def load_row(rows: Rows, index: Value, COLS: tl.constexpr) -> tl.tensor:
     """One row as a vector, zero past the width."""
     cols = tl.arange(0, COLS)
     return tl.load(rows.base + index * rows.stride + cols, mask=cols < rows.width, other=0)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """e^x in two instructions. `tl.exp` takes five, to keep results below 10⁻³⁸."""
+    return tl.exp2(x * LOG2E)
+
+
+@triton.constexpr_function
+def compiled_for(capability: int) -> bool:
+    """Whether the kernel may use the PTX of this NVIDIA generation."""
+    return not _INTERPRETED and cuda_capability_geq(capability)
+
+
+@triton.jit
+def to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """`x.to(tl.bfloat16)` for a tile that is both multiplied and read back as float32.
+
+    Left to itself, the compiler rounds that a second time, slowly, and keeps it in twice the room.
+    """
+    if x.dtype == tl.float32 and compiled_for(8):
+        x = tl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, is_pure=True, pack=2
+        )
+    return x.to(tl.bfloat16)
+
+
+@triton.jit
+def to_type(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == DTYPE:
+        x = to_bfloat16(x)
+    return x.to(DTYPE)
 
 
 @triton.jit

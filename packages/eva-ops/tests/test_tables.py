@@ -11,7 +11,7 @@ from eva_ops._configs import TABLE
 from ops_common import _device
 from ops_common.testing import Sizes, assert_accurate, make_example
 from ops_common.testing._accuracy import differentiate, measure, require
-from ops_common.testing._offline import compiling_for, offline_cases
+from ops_common.testing._offline import compiling_for, defects, offline_cases
 
 KEYS = sorted({key for tier in TABLE.tiers for key in tier.entries})
 TYPES = {2: [torch.bfloat16, torch.float16], 4: [torch.float32]}
@@ -54,8 +54,7 @@ def test_compiles_within_shared_memory(card, itemsize, width, variant):
             differentiate(getattr(eva_ops, name), call.replace(backend="triton").arguments)
     launched = {kernel.name.replace("_eva_", "eva.") for kernel in kernels}
     assert launched == set(TABLE.tier(card).entries[itemsize, width]) - {"eva.dense_masks"}
-    used = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
-    assert [(name, size) for name, size in used if size > card.shared_memory] == []
+    assert defects(kernels, card) == []
 
 
 @pytest.mark.gpu

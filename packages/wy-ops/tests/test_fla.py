@@ -7,19 +7,13 @@ import pytest
 import torch
 
 import wy_ops
-from ops_common.testing._accuracy import differentiate, relative_error
+from ops_common.testing._accuracy import assert_alike, differentiate
 
 pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported on current platform")
 
 
 def fla(module, name):
     return getattr(importlib.import_module(f"fla.ops.{module}"), name)
-
-
-def assert_alike(results, expected):
-    assert results.keys() == expected.keys()
-    errors = {name: relative_error(results[name], x) for name, x in expected.items()}
-    assert all(error < 1e-4 for error in errors.values()), errors
 
 
 @pytest.mark.parametrize("name", ["recurrent", "chunk"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from wy_ops._problems import DeltaRule
+from ops_common._recurrence.plan import plan_scan
 
 pytestmark = pytest.mark.usefixtures("short_segments")
 
@@ -14,8 +14,7 @@ def persistent(op, dtype=torch.bfloat16, **sizes):
 
 
 def cuts(example):
-    q, k, v = (example.arguments[name] for name in "qkv")
-    return DeltaRule(q, k, v, *[None] * 6, 1.0, 0, False, False).split.cuts
+    return plan_scan(example.arguments["k"], example.arguments["v"]).split.cuts
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import wy_ops
 from ops_common import _device
 from ops_common.testing import Example, Sizes, assert_accurate, make_example
 from ops_common.testing._accuracy import TOLERANCES, differentiate, measure, relative_error, require
-from ops_common.testing._offline import CARDS, compiling_for, offline_cases
+from ops_common.testing._offline import CARDS, compiling_for, defects, offline_cases
 from wy_ops import _examples, _reference
 from wy_ops._configs import TABLE
 
@@ -58,8 +58,7 @@ def test_compiles_within_shared_memory(card, itemsize, width, variant):
             differentiate(getattr(wy_ops, name), call.replace(backend="triton").arguments)
     launched = [kernel.name for kernel in kernels]
     assert [launched.count(name) for name in ("_wy_scan", "_wy_reverse_scan")] == [3, 2]
-    used = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
-    assert [(name, size) for name, size in used if size > card.shared_memory] == []
+    assert defects(kernels, card) == []
 
 
 @pytest.mark.gpu

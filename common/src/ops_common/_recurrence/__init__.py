@@ -1,4 +1,4 @@
 """What every chunked linear recurrence needs, whatever its transition.
 
-`plan` and `gather` need only PyTorch. The other modules hold Triton code.
+`operator`, `plan` and `gather` need only PyTorch. The other modules hold Triton code.
 """

@@ -1,9 +1,43 @@
 """Chunks for a PyTorch backend, with no host synchronisation. `plan` numbers the slots."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ops_common._recurrence.operator import state_shape
 from ops_common._recurrence.plan import slot_count
+
+# e^g is zero from here down, even in float64, and a g of −∞ would make NaN of its sums.
+LOWEST_DECAY = -750.0
+
+
+def invert_unit_lower(lower: Tensor) -> Tensor:
+    """(I + `lower`)⁻¹, by the block recursion of `inverse`.
+
+    It is only matrix products, so it runs on any device and inside a CUDA graph.
+    """
+    index = torch.arange(lower.shape[-1], device=lower.device)
+    apart = index[:, None] ^ index
+    inverse = torch.where(apart == 0, 1, torch.where(apart == 1, -lower, 0))
+    for level in range(1, lower.shape[-1].bit_length() - 1):
+        inverse = inverse - inverse @ torch.where(apart >> level == 1, lower, 0) @ inverse
+    return inverse
+
+
+def widen(x: Tensor, dtype: torch.dtype, cu_seqlens: Tensor | None) -> Tensor:
+    """`x [B, T, …]` as `dtype`. What lies past the last offset gives no gradient 0 × NaN."""
+    if cu_seqlens is None:
+        return x.to(dtype)
+    used = torch.arange(x.shape[1], device=x.device) < cu_seqlens[-1]
+    return torch.where(used.view(-1, *[1] * (x.dim() - 2)), x.to(dtype), 0)
+
+
+def keys_first(p: Any, state: Tensor | None) -> Tensor:
+    """A caller's state as `[N, H, K, V]`, for a problem of `operator`."""
+    if state is None:
+        return p.v.new_zeros(()).expand(state_shape(p.k, p.v, p.cu_seqlens, v_first=False))
+    return state.mT if p.v_first else state
 
 
 class Slots:
@@ -60,6 +94,7 @@ class Slots:
             return state
         return torch.where(edges[slot], given[self.sequence[slot : slot + 1]], state)
 
-    def per_sequence(self, x: Tensor, slots: Tensor) -> Tensor:
-        """From `[B, slots, …]` to `[N, …]`, taking each sequence's entry from `slots`."""
-        return x[:, slots].flatten(0, 1)
+    def write_states(self, p: Any, target: Tensor | None, states: Tensor, slots: Tensor) -> None:
+        """From `[B, slots, H, K, V]` to a caller's states, taking each one from its `slots`."""
+        if target is not None:
+            keys_first(p, target).copy_(states[:, slots].flatten(0, 1))

@@ -14,7 +14,7 @@ from ops_common._launch import dot_precision
 
 
 @triton.jit
-def _operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def rounded_operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if PRECISION == "fp16":
         x = x.to(tl.float16)
     elif PRECISION == "tf32":
@@ -27,7 +27,7 @@ def _operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     product = tl.dot(a, b, input_precision=None if PRECISION == "fp16" else PRECISION)
-    return _operand(product, PRECISION)
+    return rounded_operand(product, PRECISION)
 
 
 @triton.jit
@@ -53,13 +53,15 @@ def invert_unit_lower(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
         # The 16×16 diagonal blocks as a batch: one for each warp, and a 16th of the products.
         diagonal = tl.arange(0, BLOCKS)[:, None, None, None] == tl.arange(0, BLOCKS)[:, None]
         blocks = tl.sum(tl.where(diagonal, lower.reshape(BLOCKS, 16, BLOCKS, 16), 0.0), 2)
-    inverse = _operand(tl.where(apart == 0, 1.0, tl.where(apart == 1, -blocks, 0.0)), PRECISION)
-    blocks = _operand(blocks, PRECISION)
+    inverse = rounded_operand(
+        tl.where(apart == 0, 1.0, tl.where(apart == 1, -blocks, 0.0)), PRECISION
+    )
+    blocks = rounded_operand(blocks, PRECISION)
     for level in tl.static_range(1, 4):
         inverse = _double(inverse, blocks, apart, 1 << level, PRECISION)
     if BLOCKS > 1:
         inverse = tl.where(diagonal, inverse[:, :, None, :], 0.0).reshape(SIZE, SIZE)
-        lower = _operand(lower, PRECISION)
+        lower = rounded_operand(lower, PRECISION)
         apart = tl.arange(0, SIZE)[:, None] ^ tl.arange(0, SIZE)[None, :]
         for level in tl.static_range(4, 5 if SIZE == 32 else 6):
             inverse = _double(inverse, lower, apart, 1 << level, PRECISION)

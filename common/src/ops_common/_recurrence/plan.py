@@ -14,8 +14,9 @@ import functools
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from ops_common._sizes import cdiv
+from ops_common._sizes import cdiv, padded
 
 # Below these lengths, in tokens, the extra launches cost more than the cuts save.
 SHORTEST_SPAN = 1024
@@ -62,3 +63,40 @@ def cut_capacity(batch: int, length: int, programs: int, device: torch.device) -
     """At least `batch * plan_split(...).cuts`, by arithmetic that needs no guard on the length."""
     most = most_segments(batch, programs, device) - 1
     return batch * torch.sym_min(most, length // SHORTEST_SPAN)
+
+
+class Plan(NamedTuple):
+    batch: int
+    length: int
+    programs: int
+    chunk: int
+    device: torch.device
+
+    @property
+    def cuttable(self) -> bool:
+        """Whether some length would be cut. Such a call compiles that path at any length."""
+        return most_segments(self.batch, self.programs, self.device) > 1
+
+    @property
+    def split(self) -> Split:
+        return plan_split(*self)
+
+    def slots(self, cu_seqlens: Tensor | None) -> int:
+        packed = None if cu_seqlens is None else cu_seqlens.shape[0] - 1
+        return slot_count(self.batch, self.length, packed, self.chunk)
+
+
+def plan_scan(k: Tensor, v: Tensor) -> Plan:
+    """For `[B, T, H, …]` tensors. The chunk is the largest whose whole keys every card can hold."""
+    row = k.shape[3] * k.itemsize
+    chunk = 64 if k.itemsize == 2 and row <= 256 else 32 if row <= 512 else 16
+    return Plan(v.shape[0], v.shape[1], v.shape[2] * cdiv(v.shape[3], 128), chunk, v.device)
+
+
+def allocate_cuts(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """For each cut and head: the state there as `[V, K]`, and Mᵀ of the segment that ends there."""
+    plan, heads, key = plan_scan(k, v), v.shape[2], padded(k.shape[3])
+    # `torch.compile` specialises on sizes 0 and 1, so these have two entries to spare.
+    cuts = cut_capacity(plan.batch, plan.length, plan.programs, plan.device) + 2
+    single = functools.partial(v.new_empty, dtype=torch.float32)
+    return single(cuts, heads, padded(v.shape[3]), key), single(cuts, heads, key, key)

@@ -113,6 +113,13 @@ def require(errors: list[Error]) -> None:
         raise AssertionError("\n".join(["errors against float64:", *map(str, errors)]))
 
 
+def assert_alike(results: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    """Two float32 implementations gave the same results to `differentiate`."""
+    if results.keys() != expected.keys():
+        raise AssertionError(f"expected {list(expected)}, got {list(results)}")
+    require([Error(name, relative_error(results[name], x), 1e-4) for name, x in expected.items()])
+
+
 def assert_accurate(
     function: Callable[..., Any], reference: Callable[..., Any], example: Example
 ) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -10,6 +10,7 @@ from unittest import mock
 from ops_common import _backend
 from ops_common._configs import Table
 from ops_common._device import Device
+from ops_common.testing._machine_code import miscompiled
 
 CARDS = (
     Device("sm_80", shared_memory=166_912, processors=108),
@@ -39,6 +40,16 @@ def offline_cases(table: Table, variants: Sequence[str]) -> dict[str, tuple[Devi
     return cases
 
 
+def defects(kernels: Iterable[Any], card: Device) -> list[str]:
+    """Why some of these compiled kernels would not run on the card, or would run wrongly."""
+    found = []
+    for kernel in {kernel.hash: kernel for kernel in kernels}.values():
+        if kernel.metadata.shared > card.shared_memory:
+            found.append(f"{kernel.name} takes {kernel.metadata.shared} bytes of shared memory")
+        found += [f"{kernel.name} loses an operand at {x}" for x in miscompiled(kernel)]
+    return found
+
+
 def _driver(card: Device) -> SimpleNamespace:
     from triton.backends.compiler import GPUTarget
 
@@ -51,6 +62,7 @@ def _driver(card: Device) -> SimpleNamespace:
         get_current_target=lambda: target,
         # Triton and `_device` cache by index, so each card gets one that no real GPU has.
         get_current_device=lambda: 1000 + CARDS.index(card),
+        set_current_device=lambda index: None,
         get_current_stream=lambda index: 0,
         utils=SimpleNamespace(get_device_properties=lambda index: properties),
     )

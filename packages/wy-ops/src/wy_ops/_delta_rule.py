@@ -15,38 +15,12 @@ from ops_common._checks import (
     resolve_scale,
 )
 from ops_common._dtypes import autocast, distinct, promote
-from ops_common._library import refuse_second_derivative
-from ops_common._sequences import check_cu_seqlens, own_offsets
+from ops_common._recurrence.operator import check_sequences
+from ops_common._sequences import own_offsets
 from wy_ops import _operators
 from wy_ops._arguments import check_chunk_size, check_gate, check_kv
-from wy_ops._problems import DeltaRule, state_shape
+from wy_ops._problems import DeltaRule
 from wy_ops._torch.activations import activated
-
-
-class _DeltaRule(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, backend: str, with_final: bool, training: bool, *problem: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        p = DeltaRule(*problem)
-        results = list(_operators.delta_rule(backend, with_final, training, *p))
-        out = results.pop(0)
-        final = results.pop(0) if with_final else None
-        # A cache may overwrite its state before the backward, which therefore reads a copy.
-        initial = results.pop(0) if training and p.initial is not None else None
-        ctx.save_for_backward(*p[:7], initial, p.cu_seqlens, *results)
-        ctx.backend, ctx.settings = backend, p[9:]
-        return out, final
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        saved = ctx.saved_tensors
-        p = DeltaRule(*saved[:9], *ctx.settings)
-        grads = _operators.delta_rule_backward(ctx.backend, *p, list(saved[9:]), d_out, d_final)
-        given = iter(grads[3:])
-        optional = [None if x is None else next(given) for x in p.optional]
-        return None, None, None, *grads[:3], *optional, None, None, None, None, None
 
 
 def _check_fused_gate(use_gate: bool, g: Any, A_log: Any, dt_bias: Any, v: Tensor) -> None:
@@ -146,14 +120,7 @@ def chunk_gated_delta_rule(
         check_flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel),
         v_first,
     )
-    if cu_seqlens is not None:
-        check_cu_seqlens(cu_seqlens, v.shape[0], v.device)
-    if initial_state is not None:
-        check_type("initial_state", initial_state, FLOAT, v.device)
-        shape = state_shape(k, v, cu_seqlens, v_first)
-        check_shape(
-            "initial_state", initial_state, "N, HV, " + ("V, K" if v_first else "K, V"), shape
-        )
+    check_sequences(k, v, cu_seqlens, initial_state, v_first, "HV")
 
     v = autocast(v)
     operands = promote(q, k, v)
@@ -164,5 +131,5 @@ def chunk_gated_delta_rule(
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in p[:8])
     if chosen == "torch":
         p = activated(p)
-    out, final = _DeltaRule.apply(chosen, with_final, training, *p)
+    out, final = _operators.delta_rule.apply(chosen, with_final, training, *p)
     return out.to(v.dtype), final

@@ -1,22 +1,19 @@
 """The ops by their definitions, a token at a time. Slow, and independent of both backends."""
 
-import itertools
-
 import torch
 from torch import Tensor
 
-
-def _spans(cu_seqlens: Tensor | None, length: int) -> list[tuple[int, int]]:
-    return list(itertools.pairwise([0, length] if cu_seqlens is None else cu_seqlens.tolist()))
+from ops_common.testing._recurrence import run_tokens, spans, stack_rows
 
 
 def _per_value_head(x: Tensor, v: Tensor) -> Tensor:
     return x.repeat_interleave(v.shape[2] // max(x.shape[2], 1), 2)
 
 
-def _stack(rows: list[Tensor], like: Tensor) -> Tensor:
-    """Rows past the last one given are zero."""
-    return torch.cat([*(row[:, None] for row in rows), torch.zeros_like(like[:, len(rows) :])], 1)
+def _step(state: Tensor, value: Tensor, key: Tensor, decay: Tensor, strength: Tensor) -> Tensor:
+    state = state * decay.exp()[..., None, None]
+    error = value - (key[..., None] * state).sum(2)
+    return state + (strength[..., None] * key)[..., None] * error[:, :, None]
 
 
 def chunk_gated_delta_rule(
@@ -38,7 +35,6 @@ def chunk_gated_delta_rule(
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    batch, length, heads, _ = v.shape
     if use_qk_l2norm_in_kernel:
         q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
     q = _per_value_head(q, v) * (k.shape[3] ** -0.5 if scale is None else scale)
@@ -49,23 +45,8 @@ def chunk_gated_delta_rule(
     beta = v.new_ones(v.shape[:3]) if beta is None else beta
     if use_beta_sigmoid_in_kernel:
         beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
-
-    zero = v.new_zeros(batch, heads, k.shape[3], v.shape[3])
-    tokens = list(zip(*(x.unbind(1) for x in (q, k, v, g, beta)), strict=True))
-    outputs, finals = [], [zero[:0]]
-    for n, (start, stop) in enumerate(_spans(cu_seqlens, length)):
-        state = zero
-        if initial_state is not None:
-            state = initial_state if cu_seqlens is None else initial_state[n : n + 1]
-            state = state.mT if state_v_first else state
-        for query, key, value, decay, strength in tokens[start:stop]:
-            state = state * decay.exp()[..., None, None]
-            error = value - (key[..., None] * state).sum(2)
-            state = state + (strength[..., None] * key)[..., None] * error[:, :, None]
-            outputs.append((query[..., None] * state).sum(2))
-        finals.append(state)
-    final = torch.cat(finals).mT if state_v_first else torch.cat(finals)
-    return _stack(outputs, v), final if output_final_state else None
+    o, final = run_tokens(_step, q, v, (k, g, beta), initial_state, cu_seqlens, state_v_first)
+    return o, final if output_final_state else None
 
 
 def wy_prepare(
@@ -86,7 +67,7 @@ def wy_prepare(
     k = _per_value_head(k, v)
     w: list[Tensor] = []
     u: list[Tensor] = []
-    for start, stop in _spans(cu_seqlens, k.shape[1]):
+    for start, stop in spans(cu_seqlens, k.shape[1]):
         for t in range(start, stop):
             first = t - (t - start) % chunk_size
             key, value = k[:, t], v[:, t]
@@ -97,5 +78,5 @@ def wy_prepare(
                 key = key - (overlap * torch.stack(w[first:], 1)).sum(1)
             w.append(beta[:, t, :, None] * key)
             u.append(beta[:, t, :, None] * value)
-    results = _stack(w, k), _stack(u, v)
+    results = stack_rows(w, k), stack_rows(u, v)
     return (results[0].transpose(1, 2), results[1].transpose(1, 2)) if head_first else results

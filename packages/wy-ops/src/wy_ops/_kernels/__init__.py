@@ -1,9 +1,13 @@
 """The Triton backend: each operator as a sequence of launches."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ops_common._launch import aligned, staged
+from ops_common._recurrence.call import by_head, contiguous, values_first
 from ops_common._recurrence.chunks import Chunks, find_chunks
+from ops_common._recurrence.plan import plan_scan
 from ops_common._replay import replay
 from wy_ops._kernels import representation
 from wy_ops._kernels.gates import activate, grad_gates
@@ -16,21 +20,9 @@ from wy_ops._kernels.scan import find_states_at_cuts, rescan, scan
 from wy_ops._problems import DeltaRule, Prepared, Representation
 
 
-def _contiguous(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
-
-
 def _readable(p: DeltaRule) -> DeltaRule:
     """The problem with its tensors laid out for the kernels, which mostly copies nothing."""
-    return DeltaRule._make([*map(aligned, p[:3]), *map(_contiguous, p.optional), *p[8:]])
-
-
-def _by_head(*tensors: Tensor) -> list[Tensor]:
-    return [x.transpose(1, 2) for x in tensors]
-
-
-def _values_first(p: DeltaRule, state: Tensor | None) -> Tensor | None:
-    return state if state is None or p.v_first else state.mT
+    return DeltaRule._make([*map(aligned, p[:3]), *map(contiguous, p.optional), *p[8:]])
 
 
 def delta_rule(given: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor]) -> None:
@@ -39,18 +31,18 @@ def delta_rule(given: DeltaRule, out: Tensor, final: Tensor | None, kept: list[T
 
     def run() -> None:
         x = Operands(p, Prepared(*kept), copies)
-        initial, (o,) = _values_first(p, p.initial), _by_head(*buffers)
+        initial, (o,) = values_first(p.initial, p.v_first), by_head(*buffers)
         x.chunks.fill_table()
         activate(p, x.chunks, x.vectors)
         normalise(x)
         prepare(x)
         if x.cuttable:
             find_states_at_cuts(x, initial)
-        scan(x, initial, o, _values_first(p, final))
+        scan(x, initial, o, values_first(final, p.v_first))
         x.chunks.clear_tail(o)
 
     with staged(out) as buffers:
-        replay(run, [*p[:9], *buffers, final, *kept, *copies], *p[9:], p.split)
+        replay(run, [*p[:9], *buffers, final, *kept, *copies], *p[9:], plan_scan(p.k, p.v).split)
 
 
 def delta_rule_backward(
@@ -58,31 +50,30 @@ def delta_rule_backward(
     kept: list[Tensor],
     d_out: Tensor,
     d_final: Tensor | None,
-    grads: list[Tensor],
-    optional_grads: list[Tensor | None],
+    grads: list[Any],
 ) -> None:
-    p, d_out, d_final = _readable(given), aligned(d_out), _contiguous(d_final)
+    p, d_out, d_final = _readable(given), aligned(d_out), contiguous(d_final)
     prepared = Prepared(*kept)
     scratch, copies = allocate_scratch(p, prepared), allocate_copies(p)
-    dg, d_beta, d_A_log, d_bias, d_initial = optional_grads
+    dg, d_beta, d_A_log, d_bias, d_initial = grads[3:]
     for grad in (dg, d_beta):
         if grad is not None and p.cu_seqlens is not None:
             grad.zero_()
 
     def run() -> None:
         x = Operands(p, prepared, copies)
-        do, *dqkv = _by_head(d_out, *buffers)
+        do, *dqkv = by_head(d_out, *buffers)
         normalise(x)
-        rescan(x, _values_first(p, p.initial), scratch)
-        ends = _values_first(p, d_final), _values_first(p, d_initial)
+        rescan(x, values_first(p.initial, p.v_first), scratch)
+        ends = values_first(d_final, p.v_first), values_first(d_initial, p.v_first)
         reverse_scan(x, do, ends[0], dqkv[2], ends[1], scratch)
         gradients(x, do, dqkv, scratch)
         grad_gates(p, x.chunks, x.vectors, scratch.terms, dg, d_beta, scratch.parts)
         x.chunks.clear_tail(*dqkv)
 
-    with staged(*grads) as buffers:
-        tensors = [*p[:9], d_out, d_final, *buffers, *optional_grads, *prepared, *scratch]
-        replay(run, tensors + copies, *p[9:], p.split)
+    with staged(*grads[:3]) as buffers:
+        tensors = [*p[:9], d_out, d_final, *buffers, *grads[3:], *prepared, *scratch]
+        replay(run, tensors + copies, *p[9:], plan_scan(p.k, p.v).split)
     if scratch.parts is not None:
         for grad, total in zip((d_A_log, d_bias), scratch.parts.sum(0).unbind(1), strict=True):
             if grad is not None:
@@ -93,8 +84,8 @@ def _open(p: Representation, *outputs: Tensor) -> tuple[Chunks, list[Tensor], li
     """The chunks, then k, v and β, and the outputs with the rows of no sequence zeroed."""
     chunks = find_chunks(p.k.shape[0], p.k.shape[1], p.cu_seqlens, p.chunk)
     chunks.fill_table()
-    chunks.clear_tail(*(targets := _by_head(*outputs)))
-    return chunks, [*_by_head(aligned(p.k), aligned(p.v)), p.beta.contiguous()], targets
+    chunks.clear_tail(*(targets := by_head(*outputs)))
+    return chunks, [*by_head(aligned(p.k), aligned(p.v)), p.beta.contiguous()], targets
 
 
 def represent(outputs: list[Tensor], p: Representation, g: Tensor, matrices: int) -> None:
@@ -107,7 +98,7 @@ def represent(outputs: list[Tensor], p: Representation, g: Tensor, matrices: int
 def recompute(outputs: list[Tensor], p: Representation, Aw: Tensor, Au: Tensor) -> None:
     with staged(*outputs) as buffers:
         chunks, inputs, targets = _open(p, *buffers)
-        matrices = _by_head(aligned(Aw), aligned(Au))
+        matrices = by_head(aligned(Aw), aligned(Au))
         representation.represent(chunks, [*inputs, None, *targets, *matrices])
 
 
@@ -115,5 +106,5 @@ def represent_backward(outputs: list[Tensor], p: Representation, g: Tensor, *res
     d_gates = outputs[2:] if p.cu_seqlens is None else [x.zero_() for x in outputs[2:]]
     with staged(*outputs[:2]) as buffers:
         chunks, inputs, targets = _open(p, *buffers)
-        inputs += [g.contiguous(), *_by_head(*map(aligned, rest))]
+        inputs += [g.contiguous(), *by_head(*map(aligned, rest))]
         representation.grad_represent(chunks, [*inputs, *targets, *d_gates])

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ops_common._configs import Config
 from ops_common._launch import operand, pointer_operand
+from ops_common._recurrence.ends import first_state, leave_state, own_block
 from ops_common._recurrence.segments import SIZES, chain, segment_at
-from ops_common._recurrence.states import load_state, state_operand, store_state
+from ops_common._recurrence.states import state_operand
 from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, load_tile, open_rows, store_tile
@@ -60,19 +61,12 @@ def _wy_reverse_scan(
     PRECISION: tl.constexpr,
 ) -> None:
     MAPPING: tl.constexpr = dv is None
-    program = tl.program_id(0)
-    index, head, row = program // blocks // heads, program // blocks % heads, program % blocks
-    row *= VALUES
-    segment = segment_at(index, offsets, length, sequences, span, uncut, cuts, CHUNK)
+    block = own_block(heads, blocks, height, VALUES)
+    head, row = block.head, block.row
+    segment = segment_at(block.index, offsets, length, sequences, span, uncut, cuts, CHUNK)
     if ~segment.exists:
         return
-
-    if segment.later == 0:
-        grad = load_state(d_final, segment.sequence, head, row, VALUES, K)
-    elif MAPPING:
-        grad = tl.zeros([VALUES, K], tl.float32)
-    else:
-        grad = load_tile(open_rows(d_carried, segment.cut, head), row, height, VALUES, K)
+    grad = first_state(d_final, d_carried, segment, block, VALUES, K, MAPPING, REVERSE=True)
 
     queries = open_rows(q, segment.batch, head // group)
     keys = open_rows(k, segment.batch, head // group)
@@ -108,10 +102,7 @@ def _wy_reverse_scan(
         grad = tl.dot(read, q_tile, grad, input_precision=PRECISION)
         grad = tl.dot(erased, k_tile, grad, input_precision=PRECISION)
 
-    if MAPPING:
-        store_tile(open_rows(d_carried, segment.cut - 1, head), row, height, grad)
-    elif segment.earlier == 0:
-        store_state(d_initial, segment.sequence, head, row, grad)
+    leave_state(grad, d_initial, d_carried, None, segment, block, MAPPING, REVERSE=True)
 
 
 def reverse_scan(

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ops_common._configs import Config
 from ops_common._launch import operand, pointer_operand
+from ops_common._recurrence.ends import first_state, is_idle, leave_state, own_block
 from ops_common._recurrence.segments import SIZES, chain, segment_at
-from ops_common._recurrence.states import load_state, state_operand, store_state
+from ops_common._recurrence.states import state_operand
 from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, load_tile, open_rows, store_tile
@@ -61,22 +62,12 @@ def _wy_scan(
     PRECISION: tl.constexpr,
 ) -> None:
     MAPPING: tl.constexpr = maps is not None
-    program = tl.program_id(0)
-    index, head, row = program // blocks // heads, program // blocks % heads, program % blocks
-    row *= VALUES
-    segment = segment_at(index, offsets, length, sequences, span, uncut, cuts, CHUNK, MAPPING)
-    # The blocks after the values' own scan the identity. They are past v's width, and read zeros.
-    identity_row = row - tl.cdiv(height, VALUES) * VALUES
-    if ~segment.exists | (MAPPING & (identity_row >= 0) & (segment.earlier == 0)):
+    block = own_block(heads, blocks, height, VALUES)
+    head, row = block.head, block.row
+    segment = segment_at(block.index, offsets, length, sequences, span, uncut, cuts, CHUNK, MAPPING)
+    if is_idle(segment, block) if MAPPING else ~segment.exists:
         return
-
-    if segment.earlier == 0:
-        state = load_state(initial, segment.sequence, head, row, VALUES, K)
-    elif MAPPING:
-        ones = identity_row + tl.arange(0, VALUES)[:, None] == tl.arange(0, K)[None, :]
-        state = ones.to(tl.float32)
-    else:
-        state = load_tile(open_rows(carried, segment.cut - 1, head), row, height, VALUES, K)
+    state = first_state(initial, carried, segment, block, VALUES, K, MAPPING, REVERSE=False)
 
     keys, values = open_rows(k, segment.batch, head // group), open_rows(v, segment.batch, head)
     for step in range(tl.cdiv(segment.stop - segment.start, CHUNK)):
@@ -110,14 +101,7 @@ def _wy_scan(
         state *= total_decay(factors, CHUNK)
         state = tl.dot(written, k_tile, state, input_precision=PRECISION)
 
-    if MAPPING:
-        if identity_row < 0:
-            store_tile(open_rows(carried, segment.cut, head), row, height, state)
-        else:
-            matrix = open_rows(maps, segment.cut, head)
-            store_tile(matrix, identity_row, matrix.width, state)
-    elif segment.later == 0:
-        store_state(final, segment.sequence, head, row, state)
+    leave_state(state, final, carried, maps, segment, block, MAPPING, REVERSE=False)
 
 
 def _launch(

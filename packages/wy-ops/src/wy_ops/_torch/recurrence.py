@@ -6,9 +6,8 @@ The equations and their names are those of `_kernels`. Problems come from `activ
 import torch
 from torch import Tensor
 
-from ops_common._recurrence.gather import Slots
-from wy_ops._problems import DeltaRule, state_shape
-from wy_ops._torch.representation import invert_unit_lower
+from ops_common._recurrence.gather import Slots, invert_unit_lower, keys_first
+from wy_ops._problems import DeltaRule
 
 _CHUNK = 64
 
@@ -31,16 +30,9 @@ class _Chunked:
         self.gram = (self.k @ self.k.mT * self.decay).tril(-1)
         self.inverse = invert_unit_lower(self.beta * self.gram)
 
-    def given(self, state: Tensor | None) -> Tensor:
-        """A caller's state as `[N, HV, K, V]`."""
-        p = self.problem
-        if state is None:
-            return p.v.new_zeros(()).expand(state_shape(p.k, p.v, p.cu_seqlens, v_first=False))
-        return state.mT if p.v_first else state
-
     def scan(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each chunk's incoming state, U and outgoing state."""
-        state = initial = self.given(self.problem.initial)
+        state = initial = keys_first(self.problem, self.problem.initial)
         state = state[: self.v.shape[0]]
         steps = []
         for c in range(self.slots.count):
@@ -54,7 +46,7 @@ class _Chunked:
 
     def reverse_scan(self, do: Tensor, d_final: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Each chunk's H, Z and dS."""
-        grad = final = self.given(d_final)
+        grad = final = keys_first(self.problem, d_final)
         grad = grad[: self.v.shape[0]]
         within, read = self.scores.mT @ do, self.q.mT @ (self.gamma * do)
         steps = []
@@ -67,10 +59,6 @@ class _Chunked:
         hs, zs, grads = (torch.stack(x, 1) for x in zip(*reversed(steps), strict=True))
         return hs, zs, grads
 
-    def write_states(self, target: Tensor | None, states: Tensor, slots: Tensor) -> None:
-        if target is not None:
-            self.given(target).copy_(self.slots.per_sequence(states, slots))
-
 
 def _chunked(p: DeltaRule) -> _Chunked:
     if p.g is None or p.beta is None:
@@ -82,7 +70,7 @@ def delta_rule(p: DeltaRule, out: Tensor, final: Tensor | None, prepared: list[T
     x = _chunked(p)
     states, u, outgoing = x.scan()
     out.copy_(x.slots.scatter(x.gamma * (x.q @ states) + x.scores @ u))
-    x.write_states(final, outgoing, x.slots.last)
+    x.slots.write_states(p, final, outgoing, x.slots.last)
 
 
 def delta_rule_backward(
@@ -91,7 +79,6 @@ def delta_rule_backward(
     d_out: Tensor,
     d_final: Tensor | None,
     grads: list[Tensor],
-    optional_grads: list[Tensor],
 ) -> None:
     x = _chunked(p)
     do = x.slots.gather(d_out)
@@ -116,6 +103,6 @@ def delta_rule_backward(
     dk = x.rho * written - x.beta * recalled + dp.mT @ x.q + (e + e.mT) @ x.k
     dq, dk = (grad.unflatten(2, (-1, x.group)).sum(3) for grad in (dq, dk))
     results = dq, dk, x.beta * z, dg[..., 0], d_beta[..., 0]
-    for target, result in zip([*grads, *optional_grads[:2]], results, strict=True):
+    for target, result in zip(grads[:5], results, strict=True):
         target.copy_(x.slots.scatter(result))
-    x.write_states(optional_grads[-1], d_states, x.slots.first)
+    x.slots.write_states(p, grads[-1], d_states, x.slots.first)

@@ -3,21 +3,8 @@
 import torch
 from torch import Tensor
 
-from ops_common._recurrence.gather import Slots
+from ops_common._recurrence.gather import Slots, invert_unit_lower
 from wy_ops._problems import Representation
-
-
-def invert_unit_lower(lower: Tensor) -> Tensor:
-    """(I + `lower`)⁻¹, by the block recursion of `ops_common._recurrence.inverse`.
-
-    It is only matrix products, so it runs on any device and inside a CUDA graph.
-    """
-    index = torch.arange(lower.shape[-1], device=lower.device)
-    apart = index[:, None] ^ index
-    inverse = torch.where(apart == 0, 1, torch.where(apart == 1, -lower, 0))
-    for level in range(1, lower.shape[-1].bit_length() - 1):
-        inverse = inverse - inverse @ torch.where(apart >> level == 1, lower, 0) @ inverse
-    return inverse
 
 
 class _Chunked:

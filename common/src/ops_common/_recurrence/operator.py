@@ -1,0 +1,137 @@
+"""A recurrence as one differentiable operator, on either backend.
+
+Its problem is a named tuple: float tensors that end with `initial`, then `cu_seqlens` from
+`own_offsets`, then settings. Among them are `k` and `v`, as `[B, T, H, …]`, and `v_first`.
+A backend module has two functions, which fill the outputs:
+
+    name(problem, out, final, kept)
+    name_backward(problem, kept, d_out, d_final, grads)
+
+`grads` has an entry for each float tensor, which is None where that is.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ops_common._backend import load_backend
+from ops_common._checks import FLOAT, check_shape, check_type
+from ops_common._dtypes import accumulator
+from ops_common._library import define, dense_like, has_tokens, refuse_second_derivative
+from ops_common._sequences import check_cu_seqlens
+
+
+def state_shape(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, v_first: bool) -> list[int]:
+    sequences = v.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    sizes = [v.shape[3], k.shape[3]] if v_first else [k.shape[3], v.shape[3]]
+    return [sequences, v.shape[2], *sizes]
+
+
+def check_sequences(
+    k: Tensor, v: Tensor, cu_seqlens: Any, initial_state: Any, v_first: bool, heads: str
+) -> None:
+    """`heads` is the name of v's head axis."""
+    if cu_seqlens is not None:
+        check_cu_seqlens(cu_seqlens, v.shape[0], v.device)
+    if initial_state is not None:
+        check_type("initial_state", initial_state, FLOAT, v.device)
+        layout = f"N, {heads}, " + ("V, K" if v_first else "K, V")
+        check_shape("initial_state", initial_state, layout, state_shape(k, v, cu_seqlens, v_first))
+
+
+def _pass_through(target: Tensor | None, source: Tensor | None) -> None:
+    if target is not None:
+        target.zero_() if source is None else target.copy_(source)
+
+
+def _spread(grads: list[Tensor], inputs: Any) -> list[Tensor | None]:
+    given = iter(grads)
+    return [None if x is None else next(given) for x in inputs]
+
+
+def define_recurrence(
+    package: str, name: str, problem: Any, schema: str, allocate_kept: Callable[..., Any]
+) -> Any:
+    """A Function of `(backend, with_final, training, *problem)`, which gives the two results.
+
+    `allocate_kept(problem, training)` makes what the Triton forward leaves for its backward.
+    """
+    fields, floats = len(problem._fields), problem._fields.index("cu_seqlens")
+
+    def allocate(backend: str, with_final: bool, training: bool, *args: Any) -> list[Tensor]:
+        p = problem(*args)
+        outputs = [p.v.new_empty(p.v.shape)]
+        if with_final:
+            shape = state_shape(p.k, p.v, p.cu_seqlens, p.v_first)
+            outputs.append(p.v.new_empty(shape, dtype=accumulator(p.v.dtype)))
+        if training and p.initial is not None:
+            # A cache may overwrite its state before the backward, which therefore reads a copy.
+            outputs.append(p.initial.new_empty(p.initial.shape))
+        if backend == "triton":
+            outputs += [x for x in allocate_kept(p, training) if x is not None]
+        return outputs
+
+    def fill(
+        outputs: list[Tensor], backend: str, with_final: bool, training: bool, *args: Any
+    ) -> None:
+        p = problem(*args)
+        run = getattr(load_backend(package, backend, p.v), name)
+        out, *rest = outputs
+        final = rest.pop(0) if with_final else None
+        if training and p.initial is not None:
+            rest.pop(0).copy_(p.initial)
+        if has_tokens(p.v, p.cu_seqlens):
+            run(p, out, final, rest)
+        else:
+            out.zero_()
+            _pass_through(final, p.initial)
+
+    def allocate_grads(backend: str, *args: Any) -> list[Tensor]:
+        return [
+            dense_like(x) if x.dim() == 4 and i < floats - 1 else x.new_empty(x.shape)
+            for i, x in enumerate(args[:floats])
+            if x is not None
+        ]
+
+    def fill_grads(outputs: list[Tensor], backend: str, *args: Any) -> None:
+        p, (kept, d_out, d_final) = problem(*args[:fields]), args[fields:]
+        grads = _spread(outputs, p[:floats])
+        if has_tokens(p.v, p.cu_seqlens):
+            run = getattr(load_backend(package, backend, p.v), f"{name}_backward")
+            run(p, kept, d_out, d_final, grads)
+        else:
+            for x in outputs:
+                x.zero_()
+            _pass_through(grads[-1], d_final)
+
+    label = f"{package.removesuffix('_ops')}_{name}"
+    flags = "bool with_final, bool training"
+    forward_op = define(label, f"str backend, {flags}, {schema}", allocate, fill)
+    extras = "Tensor[] kept, Tensor d_out, Tensor? d_final"
+    backward_op = define(
+        f"{label}_backward", f"str backend, {schema}, {extras}", allocate_grads, fill_grads
+    )
+
+    class Recurrence(torch.autograd.Function):
+        @staticmethod
+        def forward(
+            ctx: Any, backend: str, with_final: bool, training: bool, *p: Any
+        ) -> tuple[Tensor, Tensor | None]:
+            results = list(forward_op(backend, with_final, training, *p))
+            out = results.pop(0)
+            final = results.pop(0) if with_final else None
+            initial = results.pop(0) if training and p[floats - 1] is not None else None
+            ctx.save_for_backward(*p[: floats - 1], initial, p[floats], *results)
+            ctx.backend, ctx.settings = backend, p[floats + 1 :]
+            return out, final
+
+        @staticmethod
+        def backward(ctx: Any, d_out: Tensor, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
+            refuse_second_derivative()
+            tensors, kept = (saved := ctx.saved_tensors)[: floats + 1], list(saved[floats + 1 :])
+            grads = backward_op(ctx.backend, *tensors, *ctx.settings, kept, d_out, d_final)
+            return None, None, None, *_spread(grads, tensors[:floats]), *[None] * (fields - floats)
+
+    return Recurrence

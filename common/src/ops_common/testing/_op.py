@@ -1,0 +1,40 @@
+"""A registered op on one backend and device, as the tests call it."""
+
+import functools
+import pkgutil
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opregistry
+from ops_common.testing._accuracy import assert_accurate, differentiate
+from ops_common.testing._examples import Example, Sizes, make_example
+
+
+class Op:
+    def __init__(self, name: str, backend: str, device: str, dtype: torch.dtype) -> None:
+        """`dtype` is that of its examples, unless one asks for another."""
+        spec = opregistry.spec(name)
+        self.name, self.backend, self.device, self.dtype = name, backend, device, dtype
+        self.function = opregistry.get(name)
+        self.call = functools.partial(self.function, backend=backend)
+        self.reference = pkgutil.resolve_name(spec.reference)
+        self._factory = pkgutil.resolve_name(spec.example)
+
+    def example(self, dtype: torch.dtype | None = None, seed: int = 0, **sizes: int) -> Example:
+        return make_example(self._factory, Sizes(**sizes), dtype or self.dtype, self.device, seed)
+
+    def packed(self, example: Example, *offsets: int) -> Example:
+        """The example with these offsets, and a different state for each sequence."""
+        example = example.replace(cu_seqlens=torch.tensor(offsets, device=self.device))
+        if (state := example.arguments.get("initial_state")) is None:
+            return example
+        states = [state[0].roll(n, 1) for n in range(len(offsets) - 1)]
+        return example.replace(initial_state=torch.stack(states))
+
+    def run(self, example: Example, **options: Any) -> dict[str, Tensor]:
+        return differentiate(self.call, example.arguments, **options)
+
+    def check(self, example: Example) -> None:
+        assert_accurate(self.call, self.reference, example)
