@@ -13,6 +13,7 @@ from opregistry._plugins import GROUP, OpSpec, collect
 _OUR_PACKAGES = {
     **dict.fromkeys(["eva_agg", "eva_attention", "eva_prep_kv"], "eva-ops"),
     **dict.fromkeys(["chunk_gated_delta_rule", "wy_prepare"], "wy-ops"),
+    **dict.fromkeys(["chunk_dplr_delta_rule", "chunk_rwkv7"], "dplr-ops"),
 }
 
 

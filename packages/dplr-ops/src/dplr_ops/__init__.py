@@ -1,0 +1,15 @@
+"""The diagonal-plus-low-rank delta rule, and RWKV-7."""
+
+from typing import TYPE_CHECKING
+
+from ops_common._exports import lazy_exports
+
+if TYPE_CHECKING:
+    from dplr_ops import compat
+    from dplr_ops._delta_rule import chunk_dplr_delta_rule, chunk_rwkv7
+
+__all__ = ["chunk_dplr_delta_rule", "chunk_rwkv7", "compat"]
+
+__getattr__, __dir__ = lazy_exports(
+    globals(), chunk_dplr_delta_rule="_delta_rule", chunk_rwkv7="_delta_rule"
+)

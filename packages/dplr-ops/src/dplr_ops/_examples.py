@@ -1,0 +1,43 @@
+"""Example calls, for `opregistry check` and the contract tests."""
+
+from typing import Any
+
+import torch
+
+from ops_common.testing import Example, Sizes
+
+
+def _example(sizes: Sizes, dtype: torch.dtype, query: str, gate: str, **others: Any) -> Example:
+    """a and b are RWKV-7's: they erase part of the state along a unit key."""
+    rows = sizes.batch, sizes.length, sizes.heads
+    q, k, erased, rate = (torch.randn(*rows, sizes.key, dtype=dtype) for _ in range(4))
+    erased = torch.nn.functional.normalize(erased, dim=-1)
+    v = torch.randn(*rows, sizes.value, dtype=dtype)
+    tokens = {query: q, "k": k, "v": v, "a": -erased, "b": erased * rate.sigmoid()}
+    wide = torch.promote_types(dtype, torch.float32)
+    state = torch.randn(sizes.batch, sizes.heads, sizes.key, sizes.value, dtype=wide)
+    return Example(
+        {**tokens, **others, "initial_state": state, "output_final_state": True},
+        axes=dict.fromkeys([*tokens, gate], "bthd") | {"initial_state": "bhkv"},
+        output_axes=("bthd", "bhkv"),
+        gates=(gate,),
+        states=("initial_state",),
+        scale="scale",
+    )
+
+
+def _uniform(sizes: Sizes, dtype: torch.dtype) -> torch.Tensor:
+    return torch.rand(sizes.batch, sizes.length, sizes.heads, sizes.key, dtype=dtype)
+
+
+def chunk_dplr_delta_rule(sizes: Sizes, dtype: torch.dtype) -> Example:
+    """The decay is weak, but every 90th token all but wipes a channel: both kinds of chunk run."""
+    gk = -0.03 * _uniform(sizes, dtype)
+    gk[:, 40::90, :, 0] = -100
+    return _example(sizes, dtype, "q", "gk", gk=gk)
+
+
+def chunk_rwkv7(sizes: Sizes, dtype: torch.dtype) -> Example:
+    """The channels run from remembering for many chunks to the strongest decay."""
+    w = _uniform(sizes, dtype) + torch.linspace(-6, 4, sizes.key, dtype=dtype)
+    return _example(sizes, dtype, "r", "w", w=w, decay="logit")

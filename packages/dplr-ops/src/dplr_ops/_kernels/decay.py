@@ -1,0 +1,96 @@
+"""The log decay g: its three forms, its sums over tokens, and the factors that they give.
+
+G is g summed from a chunk's start, and m is half of the chunk's total. A token pair's decay
+e^(Gi − Gj) is split between its two sides, which makes every pair's score one matrix product:
+
+    q̃ = q e^(G − m)      ã = a e^(G − g − m)      k̃ = k e^(m − G)      b̃ = b e^(m − G)
+
+Those *centred* factors stay in range only while the total does. `halving` takes the other chunks.
+"""
+
+import triton
+import triton.language as tl
+
+from ops_common._recurrence.inverse import rounded_operand
+from ops_common._tile import Value, exp, to_bfloat16, to_type
+
+# The most that |G − m| is in a mild chunk of 64 tokens. It leaves the data 10^±20 of float32's
+# range. Shorter chunks get their share, since under a stronger decay the terms of dg cancel.
+MILD = tl.constexpr(40.0)
+# e^g is zero from here down, and a g of −∞ would make NaN of the sums.
+_LOWEST = tl.constexpr(-128.0)
+_LOGIT_BOUND = tl.constexpr(-0.6065306597126334)
+
+
+@triton.jit
+def log_decay(
+    w: tl.tensor,
+    tokens: tl.tensor,
+    DECAY: tl.constexpr,
+    FLOOR: tl.constexpr = False,
+    AXIS: tl.constexpr = 0,
+) -> tl.tensor:
+    """g for the first `tokens` along `AXIS`, else 0. It stays bfloat16 where that is exact."""
+    g = w
+    if DECAY != "log" or FLOOR or w.dtype != tl.bfloat16:
+        g = w.to(tl.float32)
+        if DECAY != "log":
+            g = -exp(g) if DECAY == "loglog" else _LOGIT_BOUND / (1 + exp(-g))
+            g = tl.where(tl.expand_dims(tl.arange(0, w.shape[AXIS]), 1 - AXIS) < tokens, g, 0.0)
+        if FLOOR:
+            g = tl.where(g < _LOWEST, _LOWEST, g)
+        if DECAY == "log" and w.dtype == tl.bfloat16:
+            g = to_bfloat16(g)
+    return g
+
+
+@triton.jit
+def grad_decay(dg: tl.tensor, w: tl.tensor, g: tl.tensor, DECAY: tl.constexpr) -> tl.tensor:
+    """From g's gradient to w's."""
+    if DECAY == "loglog":
+        dg *= g
+    elif DECAY == "logit":
+        dg *= g / (1 + exp(w.to(tl.float32)))
+    return dg
+
+
+@triton.jit
+def split(x: tl.tensor, DTYPE: tl.constexpr) -> Value:
+    """`x` as a sum of bfloat16 tiles. Three hold a float32, and two do for 16-bit results."""
+    PARTS: tl.constexpr = 1 if x.dtype == tl.bfloat16 else 3 if tl.float32 == DTYPE else 2
+    parts: Value = ()
+    for _ in tl.static_range(PARTS):
+        part = to_bfloat16(x)
+        parts += (part,)
+        x = x.to(tl.float32) - part.to(tl.float32)
+    return parts
+
+
+@triton.jit
+def token_sums(weights: tl.tensor, parts: Value, ON_RIGHT: tl.constexpr = False) -> tl.tensor:
+    """`weights @ x`, or `x @ weights`, for bfloat16 weights and the `split` of x."""
+    sums = tl.zeros(parts[0].shape, tl.float32)
+    for i in tl.static_range(len(parts)):
+        sums = tl.dot(parts[i], weights, sums) if ON_RIGHT else tl.dot(weights, parts[i], sums)
+    return sums
+
+
+@triton.jit
+def wide_ranged(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """In the smallest type that has `DTYPE`'s digits and float32's range."""
+    return to_type(x, tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float32)
+
+
+@triton.jit
+def wide_operand(x: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+    """`wide_ranged`, for a product."""
+    x = wide_ranged(x, DTYPE)
+    if x.dtype == tl.float32:
+        x = rounded_operand(x, PRECISION)
+    return x
+
+
+@triton.jit
+def load_totals(totals: Value, column: Value, COLUMNS: tl.constexpr) -> tl.tensor:
+    columns = column + tl.arange(0, COLUMNS)
+    return tl.load(totals.base + columns, mask=columns < totals.width, other=0.0)

@@ -1,0 +1,151 @@
+"""The gradients of q, k, a, b and the decay in mild chunks. Each dA is masked like its A.
+
+    dq̃ = dO Ŝᵀ + dAqk k̃ + dAqb b̃      dk̃ = VĤᵀ + dAqkᵀq̃ + dAakᵀã
+    dã = ZŜᵀ + dAak k̃ + dAab b̃        db̃ = UĤᵀ + dAqbᵀq̃ + dAabᵀã
+
+    dg = revcumsum(q̃ dq̃ + ã dã − k̃ dk̃ − b̃ db̃) − ã dã + rowsum(S' ∘ H)
+
+Most of dg's terms cancel. They do so exactly because each is made of the same rounded factors, and
+for that reason rowsum(S' ∘ H) is taken as rowsum(Ŝ ∘ Ĥ) + colsum(k̃ ∘ VĤᵀ + b̃ ∘ UĤᵀ).
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dplr_ops._kernels.decay import (
+    grad_decay,
+    load_totals,
+    log_decay,
+    split,
+    token_sums,
+    wide_operand,
+)
+from dplr_ops._kernels.operands import Operands, Scanned
+from dplr_ops._kernels.pairs import (
+    Wide,
+    gradient_arguments,
+    load_part,
+    open_wide,
+    own_part,
+    product,
+    row_products,
+    store_part,
+)
+from dplr_ops._kernels.triangles import pinned_lag
+from ops_common._replay import launch
+from ops_common._sizes import cdiv
+from ops_common._tile import LOG2E, Value, exp
+
+
+@triton.jit
+def _pairs(
+    x: Wide, y: Wide, visible: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    return wide_operand(tl.where(visible, product(x, y, PRECISION), 0.0), DTYPE, PRECISION)
+
+
+@triton.jit(do_not_specialize=["length", "heads", "blocks"])
+def _dplr_gradients(
+    q: Value,
+    k: Value,
+    a: Value,
+    b: Value,
+    w: Value,
+    d_out: Value,
+    z: Value,
+    v: Value,
+    u: Value,
+    states: Value,
+    d_states: Value,
+    dq: Value,
+    dk: Value,
+    da: Value,
+    db: Value,
+    dw: Value,
+    totals: Value,
+    hard: tl.tensor,
+    scale: tl.float32,
+    table: Value,
+    length: tl.tensor,
+    heads: tl.tensor,
+    width: tl.tensor,
+    blocks: tl.tensor,
+    CHUNK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    VALUES: tl.constexpr,
+    WHOLE: tl.constexpr,
+    DECAY: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    item, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * COLUMNS
+    x = own_part(item, column, totals, (length, heads, width), table, CHUNK, COLUMNS)
+    if (tl.load(hard + item) != 0) | (x.start >= x.stop):
+        return
+    scale = tl.cast(scale, tl.float32)
+    w, q, k = load_part(x, w), load_part(x, q), load_part(x, k)
+    a, b = load_part(x, a), load_part(x, b)
+    d_out, z = open_wide(x, d_out, VALUES, WHOLE), open_wide(x, z, VALUES, WHOLE)
+    v, u = open_wide(x, v, VALUES, WHOLE), open_wide(x, u, VALUES, WHOLE)
+    states = open_wide(x, states, VALUES, WHOLE, STATE=True)
+    d_states = open_wide(x, d_states, VALUES, WHOLE, STATE=True)
+    half = exp(0.5 * load_totals(x.totals, column, COLUMNS))
+    through = row_products(states, d_states) * half * half
+
+    apart = pinned_lag(CHUNK)
+    weights = tl.where(apart >= 0, 0.5, -0.5).to(tl.bfloat16)
+    dAqk = _pairs(d_out, v, apart >= 0, DTYPE, PRECISION)
+    dAqb = _pairs(d_out, u, apart >= 0, DTYPE, PRECISION)
+    dAak = _pairs(z, v, apart > 0, DTYPE, PRECISION)
+    dAab = _pairs(z, u, apart > 0, DTYPE, PRECISION)
+
+    g = log_decay(w, x.stop - x.start, DECAY).T
+    sums = token_sums(weights.T, split(g, DTYPE), ON_RIGHT=True)
+    k = wide_operand(k.T * exp(-sums), DTYPE, PRECISION)
+    b = wide_operand(b.T * exp(-sums), DTYPE, PRECISION)
+    q = wide_operand(q.T * scale * exp(sums), DTYPE, PRECISION)
+    a = wide_operand(a.T * exp(sums - g), DTYPE, PRECISION)
+    # A zero that the compiler cannot see, or it would keep all three factors and spill.
+    again = sums * LOG2E + 0.0 * scale
+
+    grad = product(d_states, v, PRECISION) * half[:, None]
+    through += tl.sum(k * grad, 1)
+    grad = tl.dot(q, dAqk, grad, input_precision=PRECISION)
+    grad = tl.dot(a, dAak, grad, input_precision=PRECISION)
+    terms = -(k * grad)
+    store_part(x, (grad * tl.exp2(-again)).to(DTYPE).T, dk)
+
+    grad = product(d_states, u, PRECISION) * half[:, None]
+    through += tl.sum(b * grad, 1)
+    grad = tl.dot(q, dAqb, grad, input_precision=PRECISION)
+    grad = tl.dot(a, dAab, grad, input_precision=PRECISION)
+    terms -= b * grad
+    again += 0.0 * scale
+    store_part(x, (grad * tl.exp2(-again)).to(DTYPE).T, db)
+
+    grad = product(states, d_out, PRECISION) * half[:, None]
+    grad = tl.dot(k, dAqk.T, grad, input_precision=PRECISION)
+    grad = tl.dot(b, dAqb.T, grad, input_precision=PRECISION)
+    terms += q * grad
+    store_part(x, (grad * tl.exp2(again) * scale).to(DTYPE).T, dq)
+
+    grad = product(states, z, PRECISION) * half[:, None]
+    grad = tl.dot(k, dAak.T, grad, input_precision=PRECISION)
+    grad = tl.dot(b, dAab.T, grad, input_precision=PRECISION)
+    store_part(x, (grad * tl.exp2(again - g.to(tl.float32) * LOG2E)).to(DTYPE).T, da)
+
+    grad *= a
+    terms += grad
+    through += 0.5 * tl.sum(terms, 1)
+    dg = token_sums(weights, split(terms, DTYPE), ON_RIGHT=True) - grad + through[:, None]
+    store_part(x, grad_decay(dg, w.T, g, DECAY).to(w.dtype).T, dw)
+
+
+def gradients(x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor]) -> None:
+    # float16 lacks the range for centred factors, which then take twice the room.
+    config = x.config("dplr.float16_gradients" if x.k.dtype == torch.float16 else "dplr.gradients")
+    blocks = cdiv(x.key, config.streamed)
+    arguments = gradient_arguments(x, config, d_out, backward, grads)
+    launch(_dplr_gradients, (x.items * blocks,), blocks=blocks, **arguments)

@@ -1,0 +1,41 @@
+"""T = (I − Aab)⁻¹: taking it, and keeping it between kernels.
+
+On correlated keys T takes small differences of large sums, and bfloat16's digits put the output 4%
+off. So what rounding leaves over is kept too, transposed into the empty upper triangle. With ½ on
+the diagonal of that tile P, T is the lower triangle of P + Pᵀ.
+"""
+
+import triton
+import triton.language as tl
+
+from dplr_ops._kernels.triangles import lag
+from ops_common._recurrence.inverse import invert_unit_lower
+from ops_common._tile import to_bfloat16
+
+# With entries of a or b beyond this, what underflows in a float16 inverse could matter.
+LARGEST_ENTRY = tl.constexpr(40.0)
+
+
+@triton.jit
+def entry_sizes(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.abs(a.to(tl.float32)), tl.abs(b.to(tl.float32)))
+
+
+@triton.jit
+def invert(Aab: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    return invert_unit_lower(tl.where(lag(Aab.shape[0]) > 0, -Aab, 0.0), PRECISION)
+
+
+@triton.jit
+def overflowed(inverse: tl.tensor) -> tl.tensor:
+    """An overflow anywhere on the way leaves an entry that is not finite."""
+    return tl.sum(tl.sum(inverse, 1)) * 0.0 != 0.0
+
+
+@triton.jit
+def pack_inverse(inverse: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == DTYPE:
+        inverse = tl.where(lag(inverse.shape[0]) == 0, 0.5, inverse)
+        rounded = to_bfloat16(inverse)
+        inverse = rounded + to_bfloat16(inverse - rounded.to(tl.float32)).T
+    return inverse

@@ -1,0 +1,135 @@
+"""A hard chunk's matrices, by `halving`. At each level, for the pairs that part there:
+
+Aqk = PPᵀ      Aqb = PRᵀ      Aak = RPᵀ      Aab = RRᵀ
+"""
+
+import triton
+import triton.language as tl
+
+from dplr_ops._kernels.decay import log_decay, split, token_sums, wide_operand, wide_ranged
+from dplr_ops._kernels.halving import level_at, level_count, own_items, partings, pinned_zeros
+from dplr_ops._kernels.inverse import LARGEST_ENTRY, entry_sizes, invert, overflowed, pack_inverse
+from dplr_ops._kernels.operands import Operands
+from dplr_ops._kernels.triangles import lag
+from ops_common._recurrence.chunks import chunk_at
+from ops_common._replay import launch
+from ops_common._tile import Value, exp, load_tile, open_rows, store_tile
+
+
+@triton.jit
+def _matrices(
+    rows: Value,
+    scale: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    CHUNK: tl.constexpr,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DECAY: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> Value:
+    """Aqk, Aqb, Aak, Aab, and the largest entry of a and b, from the `rows` of q, k, a, b and w."""
+    Aab = tl.zeros([CHUNK, CHUNK], tl.float32)
+    Aqk = wide_ranged(Aab, DTYPE)
+    mixed, largest = Aqk, tl.zeros([CHUNK], tl.float32)
+    own_k, own_b = largest, largest
+    for column in tl.range(0, K, COLUMNS, num_stages=1, disable_licm=True):
+        w = load_tile(rows[4], start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
+        q = load_tile(rows[0], start, stop, CHUNK, COLUMNS, CLEAR=False, column=column) * scale
+        k = load_tile(rows[1], start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
+        a = load_tile(rows[2], start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
+        b = load_tile(rows[3], start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
+        g = log_decay(w, stop - start, DECAY, FLOOR=True)
+        own_k += tl.sum(q * k, 1)
+        own_b += tl.sum(q * b, 1)
+        largest = tl.maximum(largest, tl.max(entry_sizes(a, b), 1))
+        early, parts = wide_ranged(q * exp(g.to(tl.float32)), DTYPE), split(g, DTYPE)
+        parted = partings(CHUNK, start + column)
+        like = pinned_zeros(parted, parts, DTYPE)
+        early, k, a, b = early + like, k + like, a + like, b + like
+        for index in tl.range(1, level_count(CHUNK) + 1, num_stages=1, disable_licm=True):
+            level = level_at(parted, index)
+            factor = exp(token_sums(level.to_middle, parts))
+            P = wide_operand((early * level.later + k * level.earlier) * factor, DTYPE, PRECISION)
+            R = wide_operand((a * level.later + b * level.earlier) * factor, DTYPE, PRECISION)
+            Aqk += level.pairs * wide_ranged(tl.dot(P, P.T, input_precision=PRECISION), DTYPE)
+            mixed += level.pairs * wide_ranged(tl.dot(P, R.T, input_precision=PRECISION), DTYPE)
+            Aab += level.pairs * tl.dot(R, R.T, input_precision=PRECISION)
+    apart = lag(CHUNK)
+    Aqk = tl.where(apart > 0, Aqk, tl.where(apart == 0, own_k[:, None], 0.0))
+    Aqb = tl.where(apart > 0, mixed, tl.where(apart == 0, own_b[:, None], 0.0))
+    return Aqk, Aqb, tl.where(apart < 0, mixed, 0.0).to(DTYPE).T, Aab, tl.max(largest)
+
+
+@triton.jit(do_not_specialize=["length", "heads", "items", "group", "forward"])
+def _dplr_levels(
+    q: Value,
+    k: Value,
+    a: Value,
+    b: Value,
+    w: Value,
+    inverses: Value,
+    qk: Value,
+    qb: Value,
+    ak: Value,
+    totals: Value,
+    hard: tl.tensor,
+    scale: tl.float32,
+    table: Value,
+    length: tl.tensor,
+    heads: tl.tensor,
+    items: tl.tensor,
+    group: tl.tensor,
+    forward: tl.tensor,
+    CHUNK: tl.constexpr,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DECAY: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    first, end = own_items(hard, items, group)
+    scale = tl.cast(scale, tl.float32)
+    for item in tl.range(first, end, num_stages=1, disable_licm=True):
+        if tl.load(hard + item) != 0:
+            batch, start, stop = chunk_at(item // heads, table, length, CHUNK)
+            head = item % heads
+            rows = (
+                open_rows(q, batch, head),
+                open_rows(k, batch, head),
+                open_rows(a, batch, head),
+                open_rows(b, batch, head),
+                open_rows(w, batch, head),
+            )
+            Aqk, Aqb, Aak, Aab, largest = _matrices(
+                rows, scale, start, stop, CHUNK, K, COLUMNS, DECAY, DTYPE, PRECISION
+            )
+            store_tile(open_rows(qk, batch, head), start, stop, Aqk)
+            store_tile(open_rows(qb, batch, head), start, stop, Aqb)
+            store_tile(open_rows(ak, batch, head), start, stop, Aak)
+            if forward != 0:
+                inverse = invert(Aab, PRECISION if tl.float32 == DTYPE else "fp16")
+                if tl.float32 != DTYPE and overflowed(inverse) | (largest > LARGEST_ENTRY):
+                    inverse = invert(Aab, PRECISION)
+                store_tile(
+                    open_rows(inverses, batch, head), start, stop, pack_inverse(inverse, DTYPE)
+                )
+
+
+def prepare_hard(x: Operands, forward: bool) -> None:
+    config = x.config("dplr.levels")
+    programs, groups = x.hard_groups
+    launch(
+        _dplr_levels,
+        (programs,),
+        **x.factors(config, config.streamed),
+        **x.matrices(config),
+        **x.shared,
+        **x.chunks.arguments,
+        **groups,
+        forward=int(forward),
+        K=x.width,
+        COLUMNS=config.streamed,
+        **config.options,
+    )

@@ -1,0 +1,59 @@
+"""One call of the rule, as its kernels take it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dplr_ops._configs import TABLE
+from dplr_ops._problem import DeltaRule, Kept
+from ops_common._configs import Config
+from ops_common._launch import pointer_operand, triton_type
+from ops_common._recurrence.call import Call, by_head
+from ops_common._recurrence.inverse import inverse_precision
+from ops_common._sizes import cdiv
+
+
+class Scanned(NamedTuple):
+    """What a scan leaves for each chunk: S and U, or in reverse H and Z."""
+
+    states: Tensor
+    updates: Tensor
+
+
+class Operands(Call):
+    def __init__(self, p: DeltaRule, kept: Kept, scores: list[Tensor]) -> None:
+        """`p`'s tensors are aligned. `scores` are Aqk, Aqb and Aak, as `[B, H, T, chunk]`."""
+        super().__init__(TABLE, p, kept.table)
+        self.q, self.k, self.v, self.a, self.b, self.w = by_head(*p[:6])
+        self.kept, self.scores = kept, scores
+        self.forward = Scanned(kept.states, kept.updates)
+        self.fused = p.k.dtype == torch.bfloat16 and self.key <= 64
+        """Whether the scans compute the scores of mild chunks, which beats storing them."""
+        self.shared = {
+            "totals": pointer_operand(kept.totals),
+            "hard": kept.hard,
+            "scale": p.scale,
+            "heads": self.heads,
+            "DECAY": p.decay,
+            "DTYPE": triton_type(p.k.dtype),
+            "PRECISION": inverse_precision(p.k.dtype, bounded=False),
+        }
+
+    def factors(self, config: Config, columns: int | None = None) -> dict[str, Any]:
+        """The inputs that have a column for each key channel."""
+        return {name: self.tokens(getattr(self, name), config, columns) for name in "qkabw"}
+
+    def matrices(self, config: Config) -> dict[str, Any]:
+        named = zip(["inverses", "qk", "qb", "ak"], [self.kept.inverses, *self.scores], strict=True)
+        return {name: self.tokens(x, config, self.chunks.size) for name, x in named}
+
+    @property
+    def items(self) -> int:
+        return self.chunks.slots * self.heads
+
+    @property
+    def hard_groups(self) -> tuple[int, dict[str, int]]:
+        """The programs of a kernel for hard chunks, and its arguments for `levels.own_items`."""
+        group = min(cdiv(self.items, 2048), 32)
+        return cdiv(self.items, group), {"items": self.items, "group": group}

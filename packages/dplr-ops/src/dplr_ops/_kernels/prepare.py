@@ -1,0 +1,117 @@
+"""A mild chunk's matrices, which need no state, and the verdict on which chunks are mild.
+
+    Aqk, Aqb = lower(q̃k̃ᵀ), lower(q̃b̃ᵀ)      Aak = strict(ãk̃ᵀ)      T = (I − strict(ãb̃ᵀ))⁻¹
+
+A chunk is hard if its decay is too strong to centre. For 16-bit types the inverse is taken in
+float16, so a chunk is also hard if that overflows, or if a or b is so large that what underflows
+could matter. What is written for a hard chunk is meaningless, and `levels` replaces it.
+"""
+
+import triton
+import triton.language as tl
+
+from dplr_ops._kernels.decay import MILD, log_decay, split, token_sums, wide_operand
+from dplr_ops._kernels.inverse import LARGEST_ENTRY, entry_sizes, invert, overflowed, pack_inverse
+from dplr_ops._kernels.operands import Operands
+from dplr_ops._kernels.triangles import centring, lag, pinned_lag
+from ops_common._recurrence.chunks import chunk_at
+from ops_common._replay import launch
+from ops_common._tile import Value, exp, load_tile, open_rows, store_tile
+
+
+@triton.jit(do_not_specialize=["length", "heads"])
+def _dplr_prepare(
+    q: Value,
+    k: Value,
+    a: Value,
+    b: Value,
+    w: Value,
+    inverses: Value,
+    qk: Value,
+    qb: Value,
+    ak: Value,
+    totals: Value,
+    hard: tl.tensor,
+    scale: tl.float32,
+    table: Value,
+    length: tl.tensor,
+    heads: tl.tensor,
+    CHUNK: tl.constexpr,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INVERT: tl.constexpr,
+    SCORE: tl.constexpr,
+    DECAY: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = tl.float32 != DTYPE
+    slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    q, k, a = open_rows(q, batch, head), open_rows(k, batch, head), open_rows(a, batch, head)
+    b, w, totals = (
+        open_rows(b, batch, head),
+        open_rows(w, batch, head),
+        open_rows(totals, slot, head),
+    )
+    Aqk, Aqb = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
+    Aak, Aab, largest = Aqk, Aqb, tl.zeros([CHUNK], tl.float32)
+    upper = tl.where(pinned_lag(CHUNK) < 0, -1, 0).to(tl.int16)
+    for column in range(0, K, COLUMNS):
+        w_tile = load_tile(w, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
+        a_tile = load_tile(a, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
+        b_tile = load_tile(b, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
+        if SCORE:
+            k_tile = load_tile(k, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
+            q_tile = load_tile(q, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
+        g = log_decay(w_tile, stop - start, DECAY)
+        sums = token_sums(centring(upper, start + column), split(g, DTYPE))
+        if INVERT:
+            columns = column + tl.arange(0, COLUMNS)
+            tl.store(totals.base + columns, tl.sum(g.to(tl.float32), 0), columns < totals.width)
+            sizes = tl.abs(sums) * (64.0 / tl.maximum(stop - start, 1))
+            if HALF:
+                sizes = tl.maximum(sizes, entry_sizes(a_tile, b_tile) * (MILD / LARGEST_ENTRY))
+            largest = tl.maximum(largest, tl.max(sizes, 1))
+        a_tile = wide_operand(a_tile * exp(sums - g), DTYPE, PRECISION)
+        b_tile = wide_operand(b_tile * exp(-sums), DTYPE, PRECISION)
+        if INVERT:
+            Aab = tl.dot(a_tile, b_tile.T, Aab, input_precision=PRECISION)
+        if SCORE:
+            k_tile = wide_operand(k_tile * exp(-sums), DTYPE, PRECISION)
+            q_tile = wide_operand(q_tile * tl.cast(scale, tl.float32) * exp(sums), DTYPE, PRECISION)
+            Aak = tl.dot(a_tile, k_tile.T, Aak, input_precision=PRECISION)
+            Aqk = tl.dot(q_tile, k_tile.T, Aqk, input_precision=PRECISION)
+            Aqb = tl.dot(q_tile, b_tile.T, Aqb, input_precision=PRECISION)
+
+    if SCORE:
+        apart = lag(CHUNK)
+        store_tile(open_rows(qk, batch, head), start, stop, tl.where(apart >= 0, Aqk, 0.0))
+        store_tile(open_rows(qb, batch, head), start, stop, tl.where(apart >= 0, Aqb, 0.0))
+        store_tile(open_rows(ak, batch, head), start, stop, tl.where(apart > 0, Aak, 0.0))
+    if INVERT:
+        # Among very few tokens rounding does not average out, and `levels` rounds less.
+        is_hard = (tl.max(largest) > MILD) | ((start < stop) & (stop - start <= 4))
+        if not is_hard:
+            inverse = invert(Aab, "fp16" if HALF else PRECISION)
+            store_tile(open_rows(inverses, batch, head), start, stop, pack_inverse(inverse, DTYPE))
+            is_hard = overflowed(inverse)
+        tl.store(hard + tl.program_id(0), is_hard)
+
+
+def prepare(x: Operands, forward: bool) -> None:
+    """The backward has T and the verdicts already, and needs only the scores."""
+    config = x.config("dplr.invert" if x.fused else "dplr.prepare")
+    launch(
+        _dplr_prepare,
+        (x.items,),
+        **x.factors(config.pointers(config.stages == 1), config.streamed),
+        **x.matrices(config),
+        **x.shared,
+        **x.chunks.arguments,
+        K=x.width,
+        COLUMNS=config.streamed,
+        INVERT=forward,
+        SCORE=not x.fused,
+        **config.options,
+    )

@@ -1,0 +1,196 @@
+"""The scan over chunks, in either direction. A program holds some of a head's values.
+
+If it is `FUSED`, it computes the scores of mild chunks as it goes, and reads those of hard ones.
+Each run of one kind has a loop of its own, so that the loads are pipelined and nothing branches.
+With no `out` to write, it finds what each segment does to the state.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dplr_ops._kernels.operands import Operands, Scanned
+from dplr_ops._kernels.steps import Scan, fused_step, stored_step
+from dplr_ops._kernels.triangles import bit_mask, lag, pinned_lag
+from ops_common._launch import operand, pointer_operand
+from ops_common._recurrence.ends import first_state, is_idle, leave_state, own_block
+from ops_common._recurrence.segments import SIZES, chain, segment_at
+from ops_common._recurrence.states import state_operand
+from ops_common._replay import launch
+from ops_common._sizes import cdiv
+from ops_common._tile import Value, open_rows
+
+
+@triton.jit
+def _end_of_run(
+    flags: tl.tensor,
+    heads: tl.tensor,
+    done: tl.tensor,
+    steps: tl.tensor,
+    HARD: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> tl.tensor:
+    """The first step from `done` whose chunk is of the other kind, looking 128 ahead."""
+    ahead = done + tl.arange(0, 128)
+    index = steps - 1 - ahead if REVERSE else ahead
+    hard = tl.load(flags + index * heads, mask=ahead < steps, other=1 - HARD)
+    return tl.min(tl.where(hard == HARD, done + 128, ahead))
+
+
+@triton.jit
+def _stored_run(
+    state: tl.tensor,
+    x: Scan,
+    out: Value,
+    states: Value,
+    updates: Value,
+    first: Value,
+    end: tl.tensor,
+    STAGES: tl.constexpr,
+    DECAY: tl.constexpr,
+    PRECISION: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> tl.tensor:
+    before = tl.where(lag(x.triangle.shape[0]) > 0, 1.0, 0.0).to(tl.bfloat16)
+    for step in tl.range(first, end, num_stages=STAGES, disable_licm=True):
+        state = stored_step(state, x, out, states, updates, step, before, DECAY, PRECISION, REVERSE)
+    return state
+
+
+@triton.jit(do_not_specialize=[*SIZES, "blocks"])
+def _dplr_scan(
+    q: Value,
+    k: Value,
+    a: Value,
+    b: Value,
+    w: Value,
+    v: Value,
+    inverses: Value,
+    qk: Value,
+    qb: Value,
+    ak: Value,
+    totals: Value,
+    hard: tl.tensor,
+    scale: tl.float32,
+    given: Value,
+    carried: Value,
+    maps: Value,
+    out: Value,
+    wanted: Value,
+    states: Value,
+    updates: Value,
+    offsets: Value,
+    length: tl.tensor,
+    sequences: tl.tensor,
+    span: tl.tensor,
+    uncut: tl.tensor,
+    cuts: tl.tensor,
+    heads: tl.tensor,
+    blocks: tl.tensor,
+    height: tl.tensor,
+    CHUNK: tl.constexpr,
+    VALUES: tl.constexpr,
+    K: tl.constexpr,
+    DECAY: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FUSED: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> None:
+    MAPPING: tl.constexpr = out is None
+    block = own_block(heads, blocks, height, VALUES)
+    segment = segment_at(
+        block.index, offsets, length, sequences, span, uncut, cuts, CHUNK, maps is not None
+    )
+    if is_idle(segment, block):
+        return
+    state = first_state(given, carried, segment, block, VALUES, K, MAPPING, REVERSE)
+
+    batch, head = segment.batch, block.head
+    apart = -pinned_lag(CHUNK) if REVERSE else pinned_lag(CHUNK)
+    x = Scan(
+        open_rows(q, batch, head),
+        open_rows(k, batch, head),
+        open_rows(a, batch, head),
+        open_rows(b, batch, head),
+        open_rows(w, batch, head),
+        open_rows(v, batch, head),
+        open_rows(inverses, batch, head),
+        open_rows(qk, batch, head),
+        open_rows(qb, batch, head),
+        open_rows(ak, batch, head),
+        totals,
+        tl.cast(scale, tl.float32),
+        segment,
+        block,
+        bit_mask(apart + 1),
+    )
+    steps = tl.cdiv(segment.stop - segment.start, CHUNK)
+    if FUSED:
+        flags, strict, done = hard + segment.slot * heads + head, bit_mask(apart), 0
+        # Not a `while`, whose body would be hoisted into registers that the mild steps need.
+        for _ in tl.range(steps, num_stages=1, disable_licm=True):
+            if done < steps:
+                end, state = _end_of_run(flags, heads, done, steps, 0, REVERSE), state.T
+                for step in tl.range(done, end, disable_licm=True):
+                    state = fused_step(state, x, out, states, updates, step, strict, DECAY, REVERSE)
+                done, state = _end_of_run(flags, heads, end, steps, 1, REVERSE), state.T
+                # With one stage, this loop leaves room for two programs on a processor.
+                state = _stored_run(
+                    state, x, out, states, updates, end, done, 1, DECAY, PRECISION, REVERSE
+                )
+    else:
+        state = _stored_run(
+            state, x, out, states, updates, 0, steps, None, DECAY, PRECISION, REVERSE
+        )
+    leave_state(state, wanted, carried, maps, segment, block, MAPPING, REVERSE)
+
+
+def scan(
+    x: Operands,
+    values: Tensor,
+    out: Tensor,
+    ends: tuple[Tensor | None, Tensor | None],
+    left: Scanned,
+    carried: Tensor,
+    reverse: bool,
+) -> None:
+    """From V, or dO, and the first of the `ends`, to `out`, the other end and what is `left`."""
+
+    stored = "dplr.wide_decay_scan" if x.w.itemsize > x.k.itemsize else "dplr.scan"
+    config = x.config("dplr.fused_scan" if x.fused else stored)
+
+    def start(segments: int, identity: bool, **outputs: Any) -> None:
+        blocks = cdiv(x.value, config.resident) + identity * cdiv(x.key, config.resident)
+        launch(
+            _dplr_scan,
+            (segments * x.heads * blocks,),
+            **x.factors(config),
+            v=x.tokens(values, config, config.resident),
+            **x.matrices(config),
+            given=state_operand(ends[0]),
+            carried=pointer_operand(carried),
+            maps=pointer_operand(x.kept.maps) if identity else None,
+            **dict.fromkeys(["out", "wanted", "states", "updates"]) | outputs,
+            **x.shared | x.segment_arguments,
+            blocks=blocks,
+            height=x.value,
+            VALUES=config.resident,
+            K=x.width,
+            FUSED=x.fused,
+            REVERSE=reverse,
+            **config.options,
+        )
+
+    if x.cuttable:
+        start(x.batch * x.split.cuts, not reverse)
+        chain(carried, x.kept.maps, x.chunks, x.split, reverse)
+    # Stored scores leave no shared memory for a descriptor's stores to go through.
+    stores = config.pointers(not x.fused)
+    outputs = {"out": x.tokens(out, stores, config.resident), "wanted": state_operand(ends[1])}
+    if left.states.numel():
+        outputs["states"] = operand(left.states, x.width, stores.descriptors, config.resident)
+        outputs["updates"] = x.tokens(left.updates, stores, config.resident)
+    start(x.segments, False, **outputs)

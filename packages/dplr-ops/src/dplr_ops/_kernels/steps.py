@@ -1,0 +1,195 @@
+"""One chunk of a scan. With Ŝ = e^m S,
+
+    U = T(ãŜ + Aak V)      O = q̃Ŝ + Aqk V + Aqb U      S' = e^m (Ŝ + k̃ᵀV + b̃ᵀU)
+
+Backwards, H is the gradient of S', and Ĥ = e^m H:
+
+    Z = Tᵀ(b̃Ĥ + Aqbᵀ dO)      dV = k̃Ĥ + Aqkᵀ dO + Aakᵀ Z      dS = e^m (Ĥ + q̃ᵀdO + ãᵀZ)
+
+That is the same step, with the matrices transposed, q swapped with k, and a with b.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from dplr_ops._kernels.decay import load_totals, log_decay, split, token_sums
+from dplr_ops._kernels.triangles import centring, masked
+from ops_common._recurrence.ends import Block
+from ops_common._recurrence.segments import Segment
+from ops_common._tile import Value, exp, load_tile, open_rows, store_tile, to_type
+
+
+class Scan(NamedTuple):
+    """What a program's steps share. The first ten are opened rows."""
+
+    q: Value
+    k: Value
+    a: Value
+    b: Value
+    w: Value
+    v: Value
+    inverses: Value
+    qk: Value
+    qb: Value
+    ak: Value
+    totals: Value
+    scale: tl.tensor
+    segment: Segment
+    block: Block
+    triangle: tl.tensor
+    """The `bit_mask` of a token and those that the scan meets before it."""
+
+
+@triton.jit
+def _chunk(x: Scan, step: tl.tensor, REVERSE: tl.constexpr) -> Value:
+    """A step's slot and first token, and its segment's end."""
+    CHUNK: tl.constexpr = x.triangle.shape[0]
+    if REVERSE:
+        step = tl.cdiv(x.segment.stop - x.segment.start, CHUNK) - 1 - step
+    return x.segment.slot + step, x.segment.start + step * CHUNK, x.segment.stop
+
+
+@triton.jit
+def _keep_state(states: Value, x: Scan, slot: tl.tensor, state: tl.tensor) -> None:
+    if states is not None:
+        key = open_rows(x.totals, slot, x.block.head).width
+        store_tile(open_rows(states, slot, x.block.head), 0, key, state, x.block.row)
+
+
+@triton.jit
+def _write(target: Value, x: Scan, start: tl.tensor, tile: tl.tensor) -> None:
+    if target is not None:
+        rows = open_rows(target, x.segment.batch, x.block.head)
+        store_tile(rows, start, x.segment.stop, tile, x.block.row)
+
+
+@triton.jit
+def _scores(reader: tl.tensor, writer: tl.tensor, visible: tl.tensor) -> tl.tensor:
+    return masked(tl.dot(reader, writer.T).to(tl.bfloat16), visible)
+
+
+@triton.jit
+def fused_step(
+    state: tl.tensor,
+    x: Scan,
+    out: Value,
+    states: Value,
+    updates: Value,
+    step: tl.tensor,
+    strict: tl.tensor,
+    DECAY: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> tl.tensor:
+    """A mild chunk in bfloat16, scores and all. A `[K, V]` state keeps the scores in registers.
+
+    `strict` is `x.triangle` without its diagonal.
+    """
+    CHUNK: tl.constexpr = strict.shape[0]
+    K: tl.constexpr = state.shape[0]
+    slot, start, stop = _chunk(x, step, REVERSE)
+    v = load_tile(x.v, start, stop, CHUNK, state.shape[1], CLEAR=False, column=x.block.row)
+    _keep_state(states, x, slot, state)
+    half = exp(0.5 * load_totals(open_rows(x.totals, slot, x.block.head), 0, K))[:, None]
+    g = log_decay(load_tile(x.w, start, stop, CHUNK, K, CLEAR=False), stop - start, DECAY)
+    state *= half
+    rounded = state.to(tl.bfloat16)
+    sums = token_sums(centring(strict if REVERSE else ~x.triangle, start), split(g, v.dtype))
+    k = (load_tile(x.k, start, stop, CHUNK, K, CLEAR=False) * exp(-sums)).to(tl.bfloat16)
+    b = (load_tile(x.b, start, stop, CHUNK, K, CLEAR=False) * exp(-sums)).to(tl.bfloat16)
+    q = (load_tile(x.q, start, stop, CHUNK, K, CLEAR=False) * x.scale * exp(sums)).to(tl.bfloat16)
+    a = (load_tile(x.a, start, stop, CHUNK, K, CLEAR=False) * exp(sums - g)).to(tl.bfloat16)
+    if REVERSE:
+        q, k, a, b = k, q, b, a
+
+    state = tl.dot(k.T, v, state)
+    recalled = tl.dot(a, rounded)
+    recalled = tl.dot(_scores(a, k, x.triangle if REVERSE else strict), v, recalled).to(tl.bfloat16)
+    packed = load_tile(x.inverses, start, stop, CHUNK, CHUNK, CLEAR=False)
+    u = tl.dot(masked(packed, x.triangle), recalled)
+    u = tl.dot(masked(packed.T, x.triangle), recalled, u).to(tl.bfloat16)
+    _write(updates, x, start, u)
+    if out is not None:
+        o = tl.dot(q, rounded)
+        o = tl.dot(_scores(q, k, x.triangle), v, o)
+        _write(out, x, start, tl.dot(_scores(q, b, strict if REVERSE else x.triangle), u, o))
+    return tl.dot(b.T, u, state) * half
+
+
+@triton.jit
+def _decayed(rows: Value, start: tl.tensor, stop: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """An operand times its factor, both as `[K, chunk]`."""
+    tile = load_tile(rows, start, stop, factor.shape[1], factor.shape[0], CLEAR=False)
+    return (tile.T * factor).to(tile.dtype)
+
+
+@triton.jit
+def _stored(
+    rows: Value, start: tl.tensor, stop: tl.tensor, CHUNK: tl.constexpr, REVERSE: tl.constexpr
+) -> tl.tensor:
+    tile = load_tile(rows, start, stop, CHUNK, CHUNK, CLEAR=False)
+    if not REVERSE:
+        tile = tile.T
+    return tile
+
+
+@triton.jit
+def stored_step(
+    state: tl.tensor,
+    x: Scan,
+    out: Value,
+    states: Value,
+    updates: Value,
+    step: tl.tensor,
+    before: tl.tensor,
+    DECAY: tl.constexpr,
+    PRECISION: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> tl.tensor:
+    """Any chunk, from its stored scores. Rows decay from its start or to its end, with no centring.
+
+    Everything is transposed, so that eight warps can share the `[V, K]` state and repeat no work.
+    `before` has ones in the strict lower triangle.
+    """
+    CHUNK: tl.constexpr = before.shape[0]
+    K: tl.constexpr = state.shape[1]
+    slot, start, stop = _chunk(x, step, REVERSE)
+    w = load_tile(x.w, start, stop, CHUNK, K, CLEAR=False).T
+    v = load_tile(x.v, start, stop, CHUNK, state.shape[0], CLEAR=False, column=x.block.row).T
+    g = log_decay(w, stop - start, DECAY, FLOOR=True, AXIS=1)
+    parts, rounded = split(g, v.dtype), to_type(state, v.dtype)
+    _keep_state(states, x, slot, rounded.T)
+
+    reach = token_sums(before if REVERSE else before.T, parts, ON_RIGHT=True)
+    a = _decayed(x.b if REVERSE else x.a, start, stop, exp(reach))
+    recalled = tl.dot(rounded, a, input_precision=PRECISION)
+    if out is not None:
+        factor = exp(reach) if REVERSE else exp(reach + g) * x.scale
+        q = _decayed(x.k if REVERSE else x.q, start, stop, factor)
+        o = tl.dot(rounded, q, input_precision=PRECISION)
+        o = tl.dot(v, _stored(x.qk, start, stop, CHUNK, REVERSE), o, input_precision=PRECISION)
+    scores = _stored(x.qb if REVERSE else x.ak, start, stop, CHUNK, REVERSE)
+    recalled = tl.dot(v, scores, recalled, input_precision=PRECISION).to(v.dtype)
+    if v.dtype == tl.bfloat16:
+        packed = load_tile(x.inverses, start, stop, CHUNK, CHUNK, CLEAR=False)
+        u = tl.dot(recalled, masked(packed, x.triangle).T)
+        u = tl.dot(recalled, masked(packed.T, x.triangle).T, u)
+    else:
+        u = tl.dot(
+            recalled, _stored(x.inverses, start, stop, CHUNK, REVERSE), input_precision=PRECISION
+        )
+    u = to_type(u, v.dtype)
+    _write(updates, x, start, u.T)
+    if out is not None:
+        scores = _stored(x.ak if REVERSE else x.qb, start, stop, CHUNK, REVERSE)
+        _write(out, x, start, to_type(tl.dot(u, scores, o, input_precision=PRECISION), v.dtype).T)
+
+    state *= exp(load_totals(open_rows(x.totals, slot, x.block.head), 0, K))[None, :]
+    reach = token_sums(before.T if REVERSE else before, parts, ON_RIGHT=True)
+    k = _decayed(
+        x.q if REVERSE else x.k, start, stop, exp(reach + g) * x.scale if REVERSE else exp(reach)
+    )
+    b = _decayed(x.a if REVERSE else x.b, start, stop, exp(reach))
+    state = tl.dot(v, k.T, state, input_precision=PRECISION)
+    return tl.dot(u, b.T, state, input_precision=PRECISION)

@@ -1,0 +1,42 @@
+"""Masks over a chunk's pairs of tokens, made so that two entries share an instruction."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def lag(CHUNK: tl.constexpr) -> tl.tensor:
+    """i − j: by how many tokens a row comes after a column."""
+    return tl.arange(0, CHUNK)[:, None] - tl.arange(0, CHUNK)[None, :]
+
+
+@triton.jit
+def pinned_lag(CHUNK: tl.constexpr) -> tl.tensor:
+    """`lag` as a product, which pins whatever is made from it to the tensor cores' layout."""
+    token, term = tl.arange(0, CHUNK)[:, None], tl.arange(0, 16)[None, :]
+    left = tl.where(term == 0, token, tl.where(term == 1, 1, 0)).to(tl.float16)
+    right = tl.where(term == 0, 1, tl.where(term == 1, -token, 0)).to(tl.float16)
+    return tl.dot(left, right.T)
+
+
+@triton.jit
+def bit_mask(x: tl.tensor) -> tl.tensor:
+    """16 ones where a whole number is positive. The compiler would undo a plain comparison."""
+    return tl.minimum(tl.maximum(-x, -1.0), 0.0).to(tl.int16)
+
+
+@triton.jit
+def masked(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A 16-bit tile under a `bit_mask`, and zero elsewhere, even where it was not finite."""
+    return (x.to(tl.int16, bitcast=True) & mask).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def centring(upper: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The weights that sum g to G − m: −½ under the strict `upper` triangle's mask, and else ½.
+
+    For Hopper, ptxas may give away the registers of a left operand that a loop never changes. So
+    the weights take in the sign of the loop's `token`, which the compiler cannot know to be 0.
+    """
+    half = (0x3F00 | token >> 31).to(tl.int16)
+    return (upper & -0x8000 | half).to(tl.bfloat16, bitcast=True)

@@ -1,0 +1,14 @@
+"""The registry's entry point. It must not import torch."""
+
+from opregistry import OpSpec, hookimpl
+from ops_common._exports import op_specs
+
+_SUMMARIES = {
+    "chunk_dplr_delta_rule": "The diagonal-plus-low-rank delta rule, for training and prefill",
+    "chunk_rwkv7": "RWKV-7's time mixing, for training and prefill",
+}
+
+
+@hookimpl
+def opregistry_ops() -> list[OpSpec]:
+    return op_specs("dplr_ops", _SUMMARIES)

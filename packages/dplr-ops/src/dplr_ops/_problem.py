@@ -1,0 +1,64 @@
+"""What the operator is given, and what its Triton forward leaves for the backward."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ops_common._recurrence.plan import allocate_cuts, plan_scan
+from ops_common._sizes import padded
+
+
+class DeltaRule(NamedTuple):
+    """Tensors are `[B, T, H, …]`, and the first five have one type."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
+    b: Tensor
+    w: Tensor
+    initial: Tensor | None
+    cu_seqlens: Tensor | None
+    scale: float
+    decay: str
+    """What `w` is."""
+    v_first: bool
+
+
+SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, Tensor w, Tensor? initial, "
+    "Tensor? cu_seqlens, float scale, str decay, bool v_first"
+)
+
+
+class Kept(NamedTuple):
+    totals: Tensor
+    """`[slots, H, 1, K]`: each chunk's whole log decay."""
+    hard: Tensor
+    """`[slots, H]`: 1 for the chunks that `_kernels.levels` describes."""
+    inverses: Tensor
+    """`[B, H, T, chunk]`: T."""
+    states: Tensor
+    """`[slots, H, K, V]`: each chunk's incoming state. It is empty with no backward to come."""
+    updates: Tensor
+    """`[B, H, T, V]`: U, likewise."""
+    carried: Tensor
+    maps: Tensor
+    """These two come from `allocate_cuts`."""
+    table: Tensor | None = None
+    """In a packed row, each slot's first token and end."""
+
+
+def allocate_kept(p: DeltaRule, training: bool) -> Kept:
+    plan, (batch, length, heads, _) = plan_scan(p.k, p.v), p.v.shape
+    slots, key, value = plan.slots(p.cu_seqlens), padded(p.k.shape[3]), padded(p.v.shape[3])
+    return Kept(
+        p.v.new_empty(slots, heads, 1, key, dtype=torch.float32),
+        p.v.new_empty(slots, heads, dtype=torch.int32),
+        p.v.new_empty(batch, heads, length, plan.chunk),
+        p.v.new_empty((slots, heads, key, value) if training else 0),
+        p.v.new_empty((batch, heads, length, value) if training else 0),
+        *allocate_cuts(p.k, p.v),
+        None if p.cu_seqlens is None else p.cu_seqlens.new_empty(slots, 2),
+    )

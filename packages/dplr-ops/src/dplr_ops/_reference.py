@@ -1,0 +1,51 @@
+"""The ops by their definitions, a token at a time. Slow, and independent of both backends."""
+
+import math
+
+from torch import Tensor
+
+from ops_common.testing._recurrence import run_tokens
+
+
+def _step(state: Tensor, v: Tensor, k: Tensor, a: Tensor, b: Tensor, gk: Tensor) -> Tensor:
+    recalled = (a[..., None] * state).sum(2, keepdim=True)
+    return gk.exp()[..., None] * state + b[..., None] * recalled + k[..., None] * v[:, :, None]
+
+
+def chunk_dplr_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    state_v_first: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    q = q * (k.shape[3] ** -0.5 if scale is None else scale)
+    o, final = run_tokens(_step, q, v, (k, a, b, gk), initial_state, cu_seqlens, state_v_first)
+    return o, final if output_final_state else None
+
+
+def chunk_rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    decay: str = "log",
+    state_v_first: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    gk = {"log": w, "loglog": -w.exp(), "logit": -math.exp(-0.5) * w.sigmoid()}[decay]
+    states = initial_state, output_final_state, cu_seqlens
+    return chunk_dplr_delta_rule(r, k, v, a, b, gk, scale, *states, state_v_first=state_v_first)

@@ -1,0 +1,21 @@
+"""What the kernels fuse, as ordinary differentiable operations before the operator."""
+
+import math
+
+from dplr_ops._problem import DeltaRule
+from ops_common._dtypes import accumulator
+from ops_common._recurrence.gather import LOWEST_DECAY, widen
+
+
+def activated(p: DeltaRule) -> DeltaRule:
+    """The same problem in one wide type, with a finite log decay."""
+    dtype = accumulator(p.v.dtype)
+    q, k, v, a, b = (x.to(dtype) for x in p[:5])
+    g = widen(p.w, dtype, p.cu_seqlens)
+    if p.decay == "loglog":
+        g = -g.clamp(max=math.log(-LOWEST_DECAY)).exp()
+    elif p.decay == "logit":
+        g = -math.exp(-0.5) * g.sigmoid()
+    initial = None if p.initial is None else p.initial.to(dtype)
+    g = g.clamp(min=LOWEST_DECAY)
+    return DeltaRule(q, k, v, a, b, g, initial, p.cu_seqlens, p.scale, "log", p.v_first)

@@ -1,0 +1,121 @@
+"""The rule over all chunks at once, with a loop only for the state.
+
+The equations and their names are those of `_kernels`, and every chunk is treated as a hard one.
+Problems come from `activated`.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dplr_ops._problem import DeltaRule
+from ops_common._recurrence.gather import Slots, invert_unit_lower, keys_first
+
+_CHUNK = 32
+
+
+def _stack(*tiles: Tensor) -> Tensor:
+    return torch.cat(tiles, -2)
+
+
+class _Chunked:
+    """Tensors are `[B, slots, H, rows, …]`. `readers` has q above a, and `writers` k above b."""
+
+    def __init__(self, p: DeltaRule) -> None:
+        self.problem = p
+        self.slots = Slots(p.v.shape[1], p.cu_seqlens, _CHUNK, p.v.device)
+        q, k, self.v, a, b, self.g = (self.slots.gather(x) for x in p[:6])
+        # With its own token's decay folded in, q reads the state before its step, as a does.
+        self.q = q * p.scale
+        self.readers, self.writers = _stack(self.q * self.g.exp(), a), _stack(k, b)
+        self.token = torch.arange(_CHUNK, device=q.device)
+        self.row = self.token.repeat(2)[:, None]
+        self.before, self.after = (self.token < self.row).to(q), (self.token > self.row).to(q)
+        self.read, self.write = (self.before @ self.g).exp(), (self.after @ self.g).exp()
+        self.total = self.g.sum(-2)[..., None].exp()
+
+        self.pairs = q.new_zeros(*q.shape[:3], 2 * _CHUNK, 2 * _CHUNK)
+        self.own = self.token[:, None] == self.row.T
+        self.pairs[..., :_CHUNK, :] = torch.where(self.own, self.q @ self.writers.mT, 0)
+        for _, factor, meet in self.levels():
+            level = (self.readers * factor) @ (self.writers * factor).mT
+            self.pairs += torch.where(meet, level, 0)
+        self.inverse = invert_unit_lower(-self.pairs[..., _CHUNK:, _CHUNK:])
+
+    def levels(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The tokens from each row to its block's middle, their decay, and the pairs that meet."""
+        for level in range(_CHUNK.bit_length() - 1):
+            later = self.row >> level & 1 == 1
+            span = torch.where(later, self.before, self.after)
+            span = span * (self.row >> level == self.token >> level)
+            yield span, (span @ self.g).exp(), later & ((self.row ^ self.row.T) >> level == 1)
+
+    def scan(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each chunk's incoming state, V above U, and outgoing state."""
+        state = initial = keys_first(self.problem, self.problem.initial)
+        state = state[: self.v.shape[0]]
+        a, writers = (self.readers * self.read)[..., _CHUNK:, :], self.writers * self.write
+        within = self.pairs[..., _CHUNK:, :_CHUNK] @ self.v
+        steps = []
+        for c in range(self.slots.count):
+            incoming = self.slots.restart(c, state, initial, self.slots.opens)
+            u = self.inverse[:, c] @ (a[:, c] @ incoming + within[:, c])
+            written = _stack(self.v[:, c], u)
+            state = self.total[:, c] * incoming + writers[:, c].mT @ written
+            steps.append((incoming, written, state))
+        states, values, outgoing = (torch.stack(x, 1) for x in zip(*steps, strict=True))
+        return states, values, outgoing
+
+    def reverse_scan(self, do: Tensor, d_final: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Each chunk's H, dO above Z, and dS."""
+        grad = final = keys_first(self.problem, d_final)
+        grad = grad[: self.v.shape[0]]
+        b, readers = (self.writers * self.write)[..., _CHUNK:, :], self.readers * self.read
+        within = self.pairs[..., :_CHUNK, _CHUNK:].mT @ do
+        steps = []
+        for c in reversed(range(self.slots.count)):
+            h = self.slots.restart(c, grad, final, self.slots.closes)
+            d_read = _stack(do[:, c], self.inverse[:, c].mT @ (b[:, c] @ h + within[:, c]))
+            grad = self.total[:, c] * h + readers[:, c].mT @ d_read
+            steps.append((h, d_read, grad))
+        hs, d_reads, grads = (torch.stack(x, 1) for x in zip(*reversed(steps), strict=True))
+        return hs, d_reads, grads
+
+
+def delta_rule(p: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor]) -> None:
+    x = _Chunked(p)
+    states, values, outgoing = x.scan()
+    q = (x.readers * x.read)[..., :_CHUNK, :]
+    out.copy_(x.slots.scatter(q @ states + x.pairs[..., :_CHUNK, :] @ values))
+    x.slots.write_states(p, final, outgoing, x.slots.last)
+
+
+def delta_rule_backward(
+    p: DeltaRule, kept: list[Tensor], d_out: Tensor, d_final: Tensor | None, grads: list[Tensor]
+) -> None:
+    x = _Chunked(p)
+    states, values, _ = x.scan()
+    h, d_reads, d_states = x.reverse_scan(x.slots.gather(d_out), d_final)
+    dv = (x.writers * x.write)[..., :_CHUNK, :] @ h + x.pairs[..., :_CHUNK].mT @ d_reads
+
+    d_readers, d_writers = x.read * (d_reads @ states.mT), x.write * (values @ h.mT)
+    dg = x.before.T @ (x.readers * d_readers) + x.after.T @ (x.writers * d_writers)
+    dg += (x.total * states * h).sum(-1)[..., None, :]
+    d_pairs = d_reads @ values.mT
+    for span, factor, meet in x.levels():
+        level = torch.where(meet, d_pairs, 0)
+        to_readers = factor * (level @ (x.writers * factor))
+        to_writers = factor * (level.mT @ (x.readers * factor))
+        dg += span.T @ (x.readers * to_readers + x.writers * to_writers)
+        d_readers += to_readers
+        d_writers += to_writers
+
+    dg += (x.readers * d_readers)[..., :_CHUNK, :]
+    d_own = torch.where(x.own, d_pairs[..., :_CHUNK, :], 0)
+    dq, da = d_readers.chunk(2, -2)
+    dk, db = (d_writers + d_own.mT @ x.q).chunk(2, -2)
+    dq = (dq * x.g.exp() + d_own @ x.writers) * p.scale
+    for target, result in zip(grads[:6], (dq, dk, dv, da, db, dg), strict=True):
+        target.copy_(x.slots.scatter(result))
+    x.slots.write_states(p, grads[6], d_states, x.slots.first)
