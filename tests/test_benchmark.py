@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.benchmarks import __main__ as command
-from tests.benchmarks import eva, measure, wy
+from tests.benchmarks import dplr, eva, measure, wy
 from wy_ops import compat
 
 SMALL = eva.Row(1, 256, heads=2, head_size=32, window=64, chunk=2, document_ends=(5, 150, 256))
@@ -37,10 +37,11 @@ def test_contenders_agree(contender, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("row", "floor"), [("W1", (0.36, 0.89)), ("G1", (0.27, 0.71)), ("G3", (0.06, 0.14))]
+    ("row", "floor"),
+    [("W1", (0.36, 0.89)), ("G1", (0.27, 0.71)), ("G3", (0.06, 0.14)), ("R1", (0.62, 1.78))],
 )
 def test_the_delta_rules_floor_is_its_bytes(row, floor):
-    times = command.floor(wy.ROWS[row], {"flops_per_ms": 788e9, "bytes_per_ms": 3.02e9})
+    times = command.floor(command.ROWS[row], {"flops_per_ms": 788e9, "bytes_per_ms": 3.02e9})
     assert tuple(times.values()) == pytest.approx(floor, abs=0.005)
 
 
@@ -50,6 +51,8 @@ def test_the_delta_rules_floor_is_its_bytes(row, floor):
         (wy.Row(1, 128, 4, 8, 16, document_ends=(5, 128)), wy.delta_rule),
         (wy.PrepareRow(2, 128, 4, 4, 16), wy.prepare),
         (wy.PrepareRow(2, 128, 4, 4, 16), functools.partial(wy.from_parts, module=compat)),
+        (dplr.Row(2, 70, 3, 16), dplr.rwkv7),
+        (dplr.Row(2, 70, 3, 16, bounded=False), dplr.rwkv7),
     ],
 )
 def test_the_checked_heads_depend_on_no_others(row, contender):

@@ -9,7 +9,7 @@ import torch
 
 TRAIN = Path(__file__).parents[1] / "docs/examples/byte_lm/train.py"
 SMALL = ["--steps=40", "--context=96", "--window=32", "--width=64", "--heads=2", "--layers=1"]
-MIXERS = pytest.mark.parametrize("mixer", ["--mixer=eva", "--mixer=gated-delta"])
+MIXERS = pytest.mark.parametrize("mixer", ["--mixer=eva", "--mixer=gated-delta", "--mixer=rwkv7"])
 
 
 def train(folder, *args):
@@ -39,9 +39,11 @@ def test_both_backends_learn_a_named_file_alike(tmp_path, mixer):
     assert float(re.search(r"largest ([\d.]+)", result.stdout)[1]) < 0.02
 
 
-def test_the_gated_delta_mixer_keeps_documents_apart():
+@pytest.mark.parametrize(("file", "name"), [("gated_delta.py", "GatedDelta"), ("rwkv.py", "Rwkv7")])
+def test_a_recurrent_mixer_keeps_documents_apart(monkeypatch, file, name):
+    monkeypatch.syspath_prepend(TRAIN.parent)
     torch.manual_seed(0)
-    mixer = runpy.run_path(TRAIN.with_name("gated_delta.py"))["GatedDelta"](16, 2, "torch")
+    mixer = runpy.run_path(TRAIN.with_name(file))[name](16, 2, "torch")
     x, doc_ids = torch.randn(2, 9, 16), torch.tensor([[1] * 4 + [2] * 5, [2] * 9])
     mixed = mixer(x, doc_ids)
     torch.testing.assert_close(mixed[:1, 4:], mixer(x[:1, 4:], doc_ids[:1, 4:]))

@@ -16,10 +16,10 @@ import torch
 import triton
 from tqdm import tqdm
 
-from tests.benchmarks import eva, measure, wy
+from tests.benchmarks import dplr, eva, measure, wy
 from tests.benchmarks.rows import Contender, Row
 
-ROWS: dict[str, Any] = eva.ROWS | wy.ROWS
+ROWS: dict[str, Any] = eva.ROWS | wy.ROWS | dplr.ROWS
 
 Results = dict[tuple[str, str], dict[str, Any]]
 
@@ -111,7 +111,7 @@ def main() -> int:
 
     results: Results = {}
     # One package's rows at a time, or their processes would not fit in a GPU's memory.
-    for rows in (eva.ROWS, wy.ROWS):
+    for rows in (eva.ROWS, wy.ROWS, dplr.ROWS):
         results |= run({row: contenders[row] for row in contenders if row in rows}, args.timeout)
     ceilings = measure.ceilings()
     report = {

@@ -1,6 +1,7 @@
 """A Gated DeltaNet mixer, as in Qwen3-Next, for rows of packed documents."""
 
 import torch
+from documents import document_offsets, earlier
 from torch import Tensor, nn
 
 import opregistry
@@ -10,20 +11,10 @@ TAPS = 4
 
 def short_convolution(x: Tensor, weights: Tensor, doc_ids: Tensor) -> Tensor:
     """Mix each channel of `[B, T, C]` with the few tokens before it in the same document."""
-    length = x.shape[1]
-    earlier = nn.functional.pad(x, (0, 0, TAPS - 1, 0))
-    owners = nn.functional.pad(doc_ids, (TAPS - 1, 0))
     mixed = torch.zeros_like(x)
     for tap, weight in enumerate(weights):
-        same = owners[:, tap : tap + length] == doc_ids
-        mixed = mixed + weight * earlier[:, tap : tap + length] * same[..., None]
+        mixed = mixed + weight * earlier(x, TAPS - 1 - tap, doc_ids)
     return mixed
-
-
-def document_offsets(doc_ids: Tensor) -> Tensor:
-    """`cu_seqlens` for the batch's rows laid end to end."""
-    starts = doc_ids.diff(prepend=doc_ids[:, :1] - 1).flatten().nonzero()[:, 0]
-    return nn.functional.pad(starts, (0, 1), value=doc_ids.numel())
 
 
 class GatedDelta(nn.Module):

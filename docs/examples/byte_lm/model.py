@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 import torch
 from gated_delta import GatedDelta
+from rwkv import Rwkv7
 from torch import Tensor, nn
 
 import opregistry
 
 eva_attention = opregistry.get("eva_attention")
+
+RECURRENCES = {"gated-delta": GatedDelta, "rwkv7": Rwkv7}
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Block(nn.Module):
         self.mixer = (
             Eva(settings)
             if settings.mixer == "eva"
-            else GatedDelta(width, settings.heads, settings.backend)
+            else RECURRENCES[settings.mixer](width, settings.heads, settings.backend)
         )
         self.mlp = nn.Sequential(
             nn.RMSNorm(width, eps=1e-6),

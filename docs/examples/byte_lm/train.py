@@ -12,7 +12,7 @@ from model import ByteModel, Settings
 from tqdm import tqdm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-MIXERS = {"eva": "EVA", "gated-delta": "Gated delta rule"}
+MIXERS = {"eva": "EVA", "gated-delta": "Gated delta rule", "rwkv7": "RWKV-7"}
 
 
 def train(corpus: Corpus, args: argparse.Namespace, backend: str) -> list[float]:

@@ -1,0 +1,16 @@
+"""Keeping the documents of a packed row apart."""
+
+from torch import Tensor, nn
+
+
+def earlier(x: Tensor, steps: int, doc_ids: Tensor) -> Tensor:
+    """For each token of `[B, T, C]`, the one `steps` before it in its document, or else zeros."""
+    length = x.shape[1]
+    same = nn.functional.pad(doc_ids, (steps, 0))[:, :length] == doc_ids
+    return nn.functional.pad(x, (0, 0, steps, 0))[:, :length] * same[..., None]
+
+
+def document_offsets(doc_ids: Tensor) -> Tensor:
+    """`cu_seqlens` for the batch's rows laid end to end."""
+    starts = doc_ids.diff(prepend=doc_ids[:, :1] - 1).flatten().nonzero()[:, 0]
+    return nn.functional.pad(starts, (0, 1), value=doc_ids.numel())
