@@ -112,6 +112,14 @@ def test_one_input_alone_may_need_a_gradient(op):
     require(measure(op.run(example) | {"dv": v.grad}, op.reference, example))
 
 
+def overlapped(example):
+    """The first three operands a batch row apart in one tensor, or 80 GB would not hold it all."""
+    v = example.arguments["v"]
+    rows = torch.cat([v[-2:].flip(-1), v])
+    names = list(example.operands)[:3]
+    return example.replace(**{name: rows[i : i + len(v)] for i, name in enumerate(names)})
+
+
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize(
@@ -126,6 +134,8 @@ def test_one_input_alone_may_need_a_gradient(op):
 def test_the_last_row_of_a_huge_call_equals_that_row_alone(triton_op, sizes, same_bits):
     torch.cuda.empty_cache()
     example = triton_op.example(torch.bfloat16, **sizes)
+    if len(example.operands) > 4:
+        example = overlapped(example)
     batched = [name for name in example.axes if example.arguments[name] is not None]
     alone = example.replace(**{name: example.arguments[name][-1:] for name in batched})
 
