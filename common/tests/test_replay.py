@@ -1,6 +1,7 @@
 """Recorded launches, which need a real launcher."""
 
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -54,6 +55,23 @@ def test_anything_else_gets_its_own(add):
     add(vector(257)[1:], vector())
     add(vector(), vector(dtype=torch.float16))
     assert add.runs == 6
+
+
+def test_with_no_threads_to_be_had(add, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    add(vector(64), vector(64))
+    assert add.runs == 1
+
+
+def test_compiling_leaves_the_warning_filters_alone():
+    out, before = vector(), list(warnings.filters)
+
+    def run():
+        for size in 2, 4, 8, 16:
+            launch(_add, (1,), (out, out), out, 0, SIZE=size)
+
+    replay(run, [out])
+    assert warnings.filters == before
 
 
 def test_no_tensor_is_kept(add):

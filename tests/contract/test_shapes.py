@@ -49,6 +49,12 @@ def test_head_size_one(op):
     op.check(op.example(length=70, key=1, value=1))
 
 
+@pytest.mark.parametrize("key", [1, 2])
+def test_tiny_keys_in_bfloat16(op, key):
+    """They cannot help being correlated."""
+    op.check(op.example(torch.bfloat16, length=128, key=key))
+
+
 def reversed_axes(x):
     order = list(reversed(range(x.dim())))
     return x.permute(order).contiguous().permute(order)

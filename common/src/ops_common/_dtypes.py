@@ -16,9 +16,12 @@ def autocast(x: Tensor) -> Tensor:
 
 
 def promote(*operands: Tensor) -> list[Tensor]:
-    """The operands in one common type, for an `autograd.Function`."""
+    """The operands in one common type, for an `autograd.Function`. The first has the key size."""
     operands = tuple(autocast(x) for x in operands)
     dtype = functools.reduce(torch.promote_types, [x.dtype for x in operands])
+    if operands[0].shape[-1] < 16:
+        # Keys this short cannot help being correlated, and 16 bits then miss the accuracy bounds.
+        dtype = accumulator(dtype)
     return distinct(*(x.to(dtype) for x in operands))
 
 

@@ -6,11 +6,13 @@ strides and types, and repeated with other addresses. No tensor and no value is 
 A new sequence's kernels are compiled side by side.
 """
 
+import contextlib
 import contextvars
 import copy
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterable
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -55,6 +57,23 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None
         log.append(_Launch(kernel, grid, args, named))
 
 
+_met: set[Hashable] = set()
+
+
+def _build(log: list[_Launch], types: Hashable) -> list[Callable[..., None] | None]:
+    """In threads if the tensors' types or the kernels' constants are new: it will then compile."""
+    constants = (value for x in log for name, value in x.named.items() if name.isupper())
+    if (variant := (types, *(x.kernel for x in log), *constants)) not in _met:
+        _met.add(variant)
+        device = (driver.active.get_current_device(),)
+        threads = ThreadPoolExecutor(initializer=driver.active.set_current_device, initargs=device)
+        # In threads, Triton's changes to the warning filters would outlive it. A Python that is
+        # shutting down starts no threads, and some releases cannot parse source in two at once.
+        with contextlib.suppress(RuntimeError, SystemError), warnings.catch_warnings(), threads:
+            return list(threads.map(_Launch.build, log))
+    return [x.build() for x in log]
+
+
 class _Address:
     """All that a compiled kernel's launcher asks of a tensor."""
 
@@ -80,21 +99,16 @@ class _Recording:
             x.base = self.detached(x.base)
         return tuple(map(self.detached, x)) if isinstance(x, tuple) else x
 
-    def record(self, run: Callable[[], None]) -> None:
+    def record(self, run: Callable[[], None], types: Hashable) -> None:
         log: list[_Launch] = []
         token = _log.set(log)
         try:
             run()
         finally:
             _log.reset(token)
-        enter = functools.partial(
-            driver.active.set_current_device, driver.active.get_current_device()
-        )
-        with ThreadPoolExecutor(initializer=enter) as threads:
-            built = list(threads.map(_Launch.build, log))
         self.launches = [
             (repeat, [self.detached(value) for value in x.values])
-            for x, repeat in zip(log, built, strict=True)
+            for x, repeat in zip(log, _build(log, types), strict=True)
             if repeat and all(x.grid)
         ]
 
@@ -104,7 +118,7 @@ def _recording(key: Hashable) -> _Recording:
     return _Recording()
 
 
-def replay(run: Callable[[], None], tensors: Iterable[Tensor | None], *settings: Hashable) -> None:
+def replay(run: Callable[[], None], tensors: Sequence[Tensor | None], *settings: Hashable) -> None:
     """`run()`, which may only `launch` kernels on views that start where these `tensors` do.
 
     What it launches must follow from the tensors' layouts and the `settings`.
@@ -126,6 +140,6 @@ def replay(run: Callable[[], None], tensors: Iterable[Tensor | None], *settings:
     with recording.lock:
         recording.addresses[:] = addresses
         if not recording.launches:
-            recording.record(run)
+            recording.record(run, tuple(None if x is None else x.dtype for x in tensors))
         for repeat, args in recording.launches:
             repeat(*args)

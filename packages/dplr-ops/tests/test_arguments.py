@@ -42,6 +42,8 @@ def test_generalized_delta_rule():
         compat.generalized_delta_rule(*rows, mask=torch.ones(3, 5))
     with pytest.raises(ValueError, match=r"initial_state .* \[3, 2, 8, 8\], got \[2, 2, 8, 8\]"):
         compat.generalized_delta_rule(*rows, torch.zeros(2, 2, 8, 8))
+    with pytest.raises(ValueError, match=r"initial_state .* got \[1, 2, 8, 4\]"):
+        compat.generalized_delta_rule(*rows, torch.zeros(1, 2, 8, 4))
     with pytest.raises(ValueError, match=r"b must have shape \[B, H, T, K\]"):
         compat.generalized_delta_rule(*rows[:5], rows[5][0], head_first=True)
 

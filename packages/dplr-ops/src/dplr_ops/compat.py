@@ -14,6 +14,7 @@ from ops_common._checks import (
     check_shape,
     check_type,
 )
+from ops_common._recurrence.operator import state_shape
 
 __all__ = ["generalized_delta_rule", "rwkv7_clampw"]
 
@@ -50,12 +51,14 @@ def generalized_delta_rule(
             f"mask is not supported: it must be None, got {type(mask).__name__}; "
             "pack the real tokens and pass cu_seqlens to chunk_rwkv7"
         )
-    if check_flag("head_first", head_first):
-        check_rows({"r": r, "w": w, "k": k, "v": v, "a": a, "b": b}, "B, H, T")
-        r, w, k, v, a, b = (x.transpose(1, 2) for x in (r, w, k, v, a, b))
-    if isinstance(initial_state, Tensor) and initial_state.shape[:1] == (1,):
-        check_rows({"r": r})
-        initial_state = initial_state.expand(r.shape[0], *initial_state.shape[1:])
+    head_first = check_flag("head_first", head_first)
+    rows = {"r": r, "w": w, "k": k, "v": v, "a": a, "b": b}
+    check_rows(rows, "B, H, T" if head_first else "B, T, H")
+    if head_first:
+        r, w, k, v, a, b = (x.transpose(1, 2) for x in rows.values())
+    shape = state_shape(k, v, None, v_first=True)
+    if isinstance(initial_state, Tensor) and list(initial_state.shape) == [1, *shape[1:]]:
+        initial_state = initial_state.expand(shape)
     out, final = chunk_rwkv7(
         *(r, w, k, v, a, b),
         initial_state=initial_state,

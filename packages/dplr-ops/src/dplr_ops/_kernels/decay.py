@@ -14,7 +14,7 @@ import triton.language as tl
 from ops_common._recurrence.inverse import rounded_operand
 from ops_common._tile import Value, exp, to_bfloat16, to_type
 
-# The most that |G − m| is in a mild chunk of 64 tokens. It leaves the data 10^±20 of float32's
+# The most that |G − m| is in a mild chunk of 64 tokens. It leaves the state 10^±20 of float32's
 # range. Shorter chunks get their share, since under a stronger decay the terms of dg cancel.
 MILD = tl.constexpr(40.0)
 # e^g is zero from here down, and a g of −∞ would make NaN of the sums.
