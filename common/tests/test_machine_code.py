@@ -1,8 +1,8 @@
-"""The search for a matrix instruction whose operand a loop overwrites."""
+"""The search for the known faults of ptxas."""
 
 import pytest
 
-from ops_common.testing._machine_code import faults_in
+from ops_common.testing._machine_code import lost_operands, unset_descriptors
 
 SET = "LDSM.16.M88.4 R8, [R2]"
 MULTIPLY = "HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24"
@@ -17,11 +17,29 @@ def listing(*lines):
 
 
 def test_an_operand_set_before_the_loop_and_overwritten_in_it():
-    assert faults_in(listing(SET, MULTIPLY, REUSE)) == [f"10: {MULTIPLY}"]
+    assert lost_operands(listing(SET, MULTIPLY, REUSE)) == [f"loses an operand at 10: {MULTIPLY}"]
 
 
 @pytest.mark.parametrize(
     "lines", [(SET, MULTIPLY, OTHER), (OTHER, SET, MULTIPLY, REUSE)], ids=["kept", "set_anew"]
 )
 def test_sound_loops(lines):
-    assert faults_in(listing(*lines)) == []
+    assert lost_operands(listing(*lines)) == []
+
+
+CLEAR = "UMOV UR5, URZ"
+DESCRIBE = "UIADD3.X UR9, UR5, -0x7fffffe0, URZ, UP0, !UPT"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [(OTHER, OTHER, DESCRIBE, CLEAR), (CLEAR, "ULDC.64 UR4, c[0x0][0x208]", DESCRIBE)],
+    ids=["cleared_late", "overwritten"],
+)
+def test_a_descriptor_from_an_unset_register(lines):
+    assert unset_descriptors(listing(*lines)) == [f"reads an unset register at 20: {DESCRIBE}"]
+
+
+@pytest.mark.parametrize("lines", [(CLEAR,), ("UMOV UR7, URZ", "UMOV UR5, UR7")])
+def test_sound_descriptors(lines):
+    assert unset_descriptors(listing(*lines, DESCRIBE)) == []

@@ -1,13 +1,14 @@
-"""Finding a known fault of ptxas 12.8 in a kernel compiled for Hopper, with no GPU.
+"""Finding known faults of ptxas 12.8 in a kernel compiled for Hopper, with no GPU.
 
-If a loop never changes the left operand of the matrix instruction HGMMA, ptxas may give its
-registers to another value. Every turn after the first is then wrong.
+Both concern the matrix instruction HGMMA, and give wrong results or illegal accesses.
 """
 
 import re
 import subprocess
 import tempfile
 from typing import Any, NamedTuple
+
+_LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?)\s*;")
 
 
 class _Instruction(NamedTuple):
@@ -24,7 +25,7 @@ def _registers(operand: str, count: int) -> set[int]:
 
 
 def _parse(address: str, text: str) -> _Instruction:
-    name, _, rest = re.sub(r"^@\S+ ", "", text).partition(" ")
+    name, _, rest = text.partition(" ")
     operands = [x for x in rest.split(", ") if not re.fullmatch(r"P(\d|T)", x)] or [""]
     count, left = 1, set()
     if shape := re.match(r"HGMMA\.64x(\d+)", name):
@@ -38,9 +39,12 @@ def _parse(address: str, text: str) -> _Instruction:
     return _Instruction(int(address, 16), text, _registers(operands[0], count), left)
 
 
-def faults_in(listing: str) -> list[str]:
-    """In a listing from `cuobjdump -sass`, each HGMMA whose operand its loop writes too late."""
-    code = [_parse(*line) for line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", listing)]
+def lost_operands(listing: str) -> list[str]:
+    """In a listing from `cuobjdump -sass`, each HGMMA whose operand its loop writes too late.
+
+    If a loop never changes the left operand, ptxas may give its registers to another value.
+    """
+    code = [_parse(*line) for line in _LINE.findall(listing)]
     faults = []
     for end, branch in enumerate(code):
         target = re.search(r"BRA.*(0x\w+)", branch.text)
@@ -51,12 +55,32 @@ def faults_in(listing: str) -> list[str]:
         for i, x in enumerate(body):
             kept = x.left and x.left.difference(*(y.written for y in body[:i]))
             if kept and any(kept & y.written for y in body[i:]):
-                faults.append(f"{x.address:x}: {x.text}")
+                faults.append(f"loses an operand at {x.address:x}: {x.text}")
+    return faults
+
+
+def unset_descriptors(listing: str) -> list[str]:
+    """Each descriptor of a tile in shared memory whose upper half comes from a stray register.
+
+    That half is a constant added to zero. Where tiles of two widths take turns at one address,
+    ptxas may add the second's to a register before it has cleared it.
+    """
+    zero, faults = {"URZ"}, []
+    for address, text in _LINE.findall(listing):
+        added = re.match(r"UIADD3\.X UR\d+, (UR\d+), -?0x\w{8},", text)
+        if added and added[1] not in zero:
+            faults.append(f"reads an unset register at {address.lstrip('0')}: {text}")
+        if written := re.match(r"(\S+) (?:U?P\w, )?UR(\d+), (\S+)", text):
+            name, first, source = written[1], int(written[2]), written[3]
+            cleared = name == "UMOV" and source in zero
+            count = 2 if re.search(r"\.64|\.WIDE", name) else 1
+            registers = {f"UR{first + i}" for i in range(count)}
+            zero = zero | registers if cleared else zero - registers
     return faults
 
 
 def miscompiled(kernel: Any) -> list[str]:
-    """`faults_in` a compiled kernel, if it has Hopper's matrix instruction."""
+    """What a compiled kernel has of these faults."""
     import triton
 
     if "wgmma" not in kernel.asm.get("ptx", ""):
@@ -65,4 +89,5 @@ def miscompiled(kernel: Any) -> list[str]:
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
-        return faults_in(subprocess.check_output(command, text=True))
+        listing = subprocess.check_output(command, text=True)
+    return lost_operands(listing) + unset_descriptors(listing)

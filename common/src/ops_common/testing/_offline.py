@@ -46,7 +46,7 @@ def defects(kernels: Iterable[Any], card: Device) -> list[str]:
     for kernel in {kernel.hash: kernel for kernel in kernels}.values():
         if kernel.metadata.shared > card.shared_memory:
             found.append(f"{kernel.name} takes {kernel.metadata.shared} bytes of shared memory")
-        found += [f"{kernel.name} loses an operand at {x}" for x in miscompiled(kernel)]
+        found += [f"{kernel.name} {x}" for x in miscompiled(kernel)]
     return found
 
 
