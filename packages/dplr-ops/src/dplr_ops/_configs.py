@@ -34,6 +34,7 @@ _HOPPER = {
         Config(128, 64, 4, 1, True),
         # The inverse is bound by latency, and 128 registers let four programs share a processor.
         invert=Config(16, 64, 4, 1, True, registers=128),
+        hard_gradients=Config(128, 32, 4, 1),
         float16_gradients=Config(64, 64, 4, 1),
     ),
     (2, 128): _entry(
@@ -44,9 +45,9 @@ _HOPPER = {
         wide_decay_scan=Config(128, 16, 8, 1, True),
         levels=Config(16, 64, 4, 1),
         float16_gradients=Config(64, 64, 4, 1),
-        hard_gradients=Config(128, 64, 4, 1),
+        hard_gradients=Config(128, 32, 4, 1),
     ),
-    (2, 256): _entry(Config(64, 16, 8, 1), Config(16, 32, 4, 1), Config(64, 32, 4, 1)),
+    (2, 256): _entry(Config(32, 16, 8, 1), Config(16, 32, 4, 1), Config(64, 32, 4, 1)),
 }
 
 _ROOMY = {

@@ -9,7 +9,6 @@ Most of dg's terms cancel. They do so exactly because each is made of the same r
 for that reason rowsum(S' ∘ H) is taken as rowsum(Ŝ ∘ Ĥ) + colsum(k̃ ∘ VĤᵀ + b̃ ∘ UĤᵀ).
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,6 +25,7 @@ from dplr_ops._kernels.operands import Operands, Scanned
 from dplr_ops._kernels.pairs import (
     Wide,
     gradient_arguments,
+    gradient_config,
     load_part,
     open_wide,
     own_part,
@@ -75,7 +75,7 @@ def _dplr_gradients(
     CHUNK: tl.constexpr,
     COLUMNS: tl.constexpr,
     VALUES: tl.constexpr,
-    WHOLE: tl.constexpr,
+    HELD: tl.constexpr,
     DECAY: tl.constexpr,
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -87,10 +87,10 @@ def _dplr_gradients(
     scale = tl.cast(scale, tl.float32)
     w, q, k = load_part(x, w), load_part(x, q), load_part(x, k)
     a, b = load_part(x, a), load_part(x, b)
-    d_out, z = open_wide(x, d_out, VALUES, WHOLE), open_wide(x, z, VALUES, WHOLE)
-    v, u = open_wide(x, v, VALUES, WHOLE), open_wide(x, u, VALUES, WHOLE)
-    states = open_wide(x, states, VALUES, WHOLE, STATE=True)
-    d_states = open_wide(x, d_states, VALUES, WHOLE, STATE=True)
+    d_out, z = open_wide(x, d_out, VALUES, HELD), open_wide(x, z, VALUES, HELD)
+    v, u = open_wide(x, v, VALUES, HELD), open_wide(x, u, VALUES, HELD)
+    states = open_wide(x, states, VALUES, HELD, STATE=True)
+    d_states = open_wide(x, d_states, VALUES, HELD, STATE=True)
     half = exp(0.5 * load_totals(x.totals, column, COLUMNS))
     through = row_products(states, d_states) * half * half
 
@@ -144,8 +144,7 @@ def _dplr_gradients(
 
 
 def gradients(x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor]) -> None:
-    # float16 lacks the range for centred factors, which then take twice the room.
-    config = x.config("dplr.float16_gradients" if x.k.dtype == torch.float16 else "dplr.gradients")
+    config = gradient_config(x, "dplr.gradients")
     blocks = cdiv(x.key, config.streamed)
     arguments = gradient_arguments(x, config, d_out, backward, grads)
     launch(_dplr_gradients, (x.items * blocks,), blocks=blocks, **arguments)

@@ -1,10 +1,14 @@
 """The gradients of q, k, a, b and the decay in hard chunks: the adjoint of `levels`.
 
-A level's factor is e^(Mg), where M picks the tokens up to a block's middle. So each of q', a, k and
-b gives dg the sum Mᵀ(x dx) at every level, and no terms cancel. The states are one more such level,
-whose M reaches the chunk's start or end.
+With Y = (dO if later, else V) and X = (Z if later, else U), and for the pairs that part at a level:
 
-The four take turns in one loop, and each loads what it needs. Together they would spill.
+    dP = (YYᵀ)P + (YXᵀ)R      dR = (XYᵀ)P + (XXᵀ)R
+
+A row is the later of its pair below the diagonal, so those four matrices serve every level.
+
+A level's factor is e^(Mg), where M picks the tokens up to a block's middle. So it gives dg the sum
+Mᵀ(P dP + R dR), and no terms cancel. The states are two more such levels, whose M reaches the
+chunk's start or its end.
 """
 
 import triton
@@ -31,7 +35,9 @@ from dplr_ops._kernels.halving import (
 from dplr_ops._kernels.operands import Operands, Scanned
 from dplr_ops._kernels.pairs import (
     Part,
+    Wide,
     gradient_arguments,
+    gradient_config,
     load_part,
     open_wide,
     own_part,
@@ -39,101 +45,103 @@ from dplr_ops._kernels.pairs import (
     row_products,
     store_part,
 )
-from dplr_ops._kernels.triangles import lag
 from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, exp, to_type
 
 
 @triton.jit
-def _pull(
+def _both_triangles(
+    below: Value, above: Value, parted: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """One pair of `Wide` operands' product down to the diagonal, and another's above it."""
+    lower = wide_operand(product(below[0], below[1], PRECISION), DTYPE, PRECISION)
+    upper = wide_operand(product(above[0], above[1], PRECISION), DTYPE, PRECISION)
+    return lower * ones_where(parted, "gt", -1) + upper * ones_where(parted, "lt", 0)
+
+
+@triton.jit
+def _from_state(
     dg: tl.tensor,
-    g: Value,
-    parted: tl.tensor,
-    direction: tl.tensor,
-    own: tl.tensor,
-    from_state: tl.tensor,
-    others: Value,
-    d_pairs: Value,
+    parts: Value,
+    met: tl.tensor,
+    factors: Value,
+    rows: Value,
+    state: Wide,
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> Value:
-    """`own`'s gradient from the state and from two `others` at other tokens, and the new dg.
-
-    `direction` is 1 for a reader, which meets earlier tokens, and −1 for a writer.
-    """
-    met = parted * direction.to(tl.bfloat16)
-    grad = wide_ranged(exp(token_sums(ones_where(met, "gt", 0), g)) * from_state, DTYPE)
-    dg += token_sums(ones_where(met, "lt", 0), split(own * grad, DTYPE))
-    for index in tl.range(1, level_count(parted.shape[0]) + 1, num_stages=1, disable_licm=True):
-        level = level_at(parted, index)
-        factor = wide_ranged(exp(token_sums(level.to_middle, g)), DTYPE)
-        first = wide_operand(others[0] * factor, DTYPE, PRECISION)
-        second = wide_operand(others[1] * factor, DTYPE, PRECISION)
-        pairs = ones_where(parted, "eq", direction * index)
-        part = tl.dot(d_pairs[0] * pairs, first, input_precision=PRECISION)
-        part = tl.dot(d_pairs[1] * pairs, second, part, input_precision=PRECISION)
-        part = wide_ranged(part, DTYPE) * factor
-        grad += part
-        dg += token_sums(level.to_middle_T, split(own * part, DTYPE))
-    return grad, dg
+    """The gradients of two `factors`, which decay where `met` is positive, and the new dg."""
+    decay = exp(token_sums(ones_where(met, "gt", 0), parts))
+    first = wide_ranged(decay * product(rows[0], state, PRECISION), DTYPE)
+    second = wide_ranged(decay * product(rows[1], state, PRECISION), DTYPE)
+    terms = split(factors[0] * first + factors[1] * second, DTYPE)
+    return first, second, dg + token_sums(ones_where(met, "lt", 0), terms)
 
 
 @triton.jit
-def _diagonal(x: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(lag(x.shape[0]) == 0, x, 0.0), 1)
+def _gathered(
+    weights: Value, pairs: tl.tensor, P: tl.tensor, R: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    total = tl.dot(weights[0] * pairs, P, input_precision=PRECISION)
+    return tl.dot(weights[1] * pairs, R, total, input_precision=PRECISION)
 
 
 @triton.jit
-def _turn(
-    dg: tl.tensor,
-    turn: tl.tensor,
+def _part_gradients(
     x: Part,
     factors: Value,
     wide: Value,
-    states: Value,
+    grads: Value,
     scale: tl.tensor,
-    VALUES: tl.constexpr,
-    WHOLE: tl.constexpr,
     DECAY: tl.constexpr,
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
-) -> Value:
-    """The gradient of one of the `factors` q, a, k and b, and the new dg.
-
-    Each has its own `wide` operand: dO, Z, V or U. It meets the two factors of the other kind.
-    """
-    CHUNK: tl.constexpr = dg.shape[0]
-    q, a, k, b, w = factors
-    d_out, z, v, u = wide
-    writes = turn // 2
-    rows = open_wide(x, wide, VALUES, WHOLE, turn)
-    firsts = open_wide(x, (v, d_out), VALUES, WHOLE, writes)
-    seconds = open_wide(x, (u, z), VALUES, WHOLE, writes)
-    state = open_wide(x, states, VALUES, WHOLE, writes, STATE=True)
-    raw, own = load_part(x, w), load_part(x, (q, a, k, b), turn)
-    first, second = load_part(x, (k, q), writes), load_part(x, (b, a), writes)
-
-    g = log_decay(raw, x.stop - x.start, DECAY, FLOOR=True)
-    parts, parted = split(g, DTYPE), partings(CHUNK, x.start + turn)
+) -> None:
+    CHUNK: tl.constexpr = x.like.shape[0]
+    d_out, z, v, u, state, d_state = wide
+    q, k, a = load_part(x, factors[0]), load_part(x, factors[1]), load_part(x, factors[2])
+    b, w = load_part(x, factors[3]), load_part(x, factors[4])
+    g = log_decay(w, x.stop - x.start, DECAY, FLOOR=True)
+    parts, parted = split(g, DTYPE), partings(CHUNK, x.start)
     zeros = pinned_zeros(parted, parts, DTYPE)
-    early = exp(g.to(tl.float32)) * scale
-    d_first, d_second = product(rows, firsts, PRECISION), product(rows, seconds, PRECISION)
-    # Only q meets its own token's k and b.
-    on_first = _diagonal(d_first) * tl.where(turn == 1, 0.0, scale)
-    on_second = _diagonal(d_second) * tl.where(turn == 0, scale, 0.0)
-    direct = wide_ranged(on_first[:, None] * first + on_second[:, None] * second, DTYPE)
-    own = wide_ranged(own * tl.where(turn == 0, early, 1.0), DTYPE) + zeros
-    first = wide_ranged(first * tl.where(writes == 1, early, 1.0), DTYPE) + zeros
-    d_pairs = wide_operand(d_first, DTYPE, PRECISION), wide_operand(d_second, DTYPE, PRECISION)
-    pulled, others = product(rows, state, PRECISION), (first, second + zeros)
-    sign = 1 - 2 * writes
-    grad, dg = _pull(dg, parts, parted, sign, own, pulled, others, d_pairs, DTYPE, PRECISION)
-    grad = grad.to(tl.float32)
-    if turn == 0:
-        dg += grad * own
-        grad *= exp(log_decay(load_part(x, w), x.stop - x.start, DECAY).to(tl.float32)) * scale
-    return to_type(grad + direct, DTYPE), dg
+    q = wide_ranged(q * scale * exp(g.to(tl.float32)), DTYPE)
+    q, k, a, b = q + zeros, k + zeros, a + zeros, b + zeros
+
+    total = exp(load_totals(x.totals, x.column, x.like.shape[1]))
+    dg = zeros.to(tl.float32) + (row_products(state, d_state) * total)[None, :]
+    dq, da, dg = _from_state(dg, parts, parted, (q, a), (d_out, z), state, DTYPE, PRECISION)
+    dk, db, dg = _from_state(dg, parts, -parted, (k, b), (v, u), d_state, DTYPE, PRECISION)
+
+    YY = _both_triangles((d_out, v), (v, d_out), parted, DTYPE, PRECISION)
+    YX = _both_triangles((d_out, u), (v, z), parted, DTYPE, PRECISION)
+    XY = _both_triangles((z, v), (u, d_out), parted, DTYPE, PRECISION)
+    XX = _both_triangles((z, u), (u, z), parted, DTYPE, PRECISION)
+    for index in tl.range(1, level_count(CHUNK) + 1, num_stages=1, disable_licm=True):
+        level = level_at(parted, index)
+        factor = wide_ranged(exp(token_sums(level.to_middle, parts)), DTYPE)
+        P = wide_operand((q * level.later + k * level.earlier) * factor, DTYPE, PRECISION)
+        R = wide_operand((a * level.later + b * level.earlier) * factor, DTYPE, PRECISION)
+        dP = wide_ranged(_gathered((YY, YX), level.pairs, P, R, PRECISION), DTYPE)
+        dR = wide_ranged(_gathered((XY, XX), level.pairs, P, R, PRECISION), DTYPE)
+        dg += token_sums(level.to_middle_T, split(P * dP + R * dR, DTYPE))
+        dP, dR = dP * factor, dR * factor
+        dq, dk = dq + dP * level.later, dk + dP * level.earlier
+        da, db = da + dR * level.later, db + dR * level.earlier
+    store_part(x, da, grads[2])
+
+    # From q' back to q, which also meets its own token's k and b.
+    dg += dq.to(tl.float32) * q
+    q, w = load_part(x, factors[0]), load_part(x, factors[4])
+    g = log_decay(w, x.stop - x.start, DECAY, FLOOR=True)
+    own = ones_where(parted, "eq", 0)
+    own_k = tl.sum((YY * own).to(tl.float32), 1)[:, None] * scale
+    own_b = tl.sum((YX * own).to(tl.float32), 1)[:, None] * scale
+    dq = dq * scale * exp(g.to(tl.float32)) + own_k * k + own_b * b
+    store_part(x, to_type(dq, DTYPE), grads[0])
+    store_part(x, to_type(dk + own_k * q, DTYPE), grads[1])
+    store_part(x, to_type(db + own_b * q, DTYPE), grads[3])
+    store_part(x, to_type(grad_decay(dg, w, g, DECAY), w.dtype), grads[4])
 
 
 @triton.jit(do_not_specialize=["length", "heads", "items", "group"])
@@ -166,7 +174,7 @@ def _dplr_hard_gradients(
     CHUNK: tl.constexpr,
     COLUMNS: tl.constexpr,
     VALUES: tl.constexpr,
-    WHOLE: tl.constexpr,
+    HELD: tl.constexpr,
     DECAY: tl.constexpr,
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -176,24 +184,20 @@ def _dplr_hard_gradients(
     for item in tl.range(begin, end, num_stages=1, disable_licm=True):
         if tl.load(hard + item) != 0:
             x = own_part(item, column, totals, (length, heads, width), table, CHUNK, COLUMNS)
-            factors, wide, ends = (q, a, k, b, w), (d_out, z, v, u), (states, d_states)
-            dg = tl.zeros([CHUNK, COLUMNS], tl.float32)
-            for turn in tl.range(4, num_stages=1, disable_licm=True):
-                grad, dg = _turn(
-                    dg, turn, x, factors, wide, ends, scale, VALUES, WHOLE, DECAY, DTYPE, PRECISION
-                )
-                store_part(x, grad, (dq, da, dk, db), turn)
-
-            incoming = open_wide(x, states, VALUES, WHOLE, STATE=True)
-            outgoing = open_wide(x, d_states, VALUES, WHOLE, STATE=True)
-            through = row_products(incoming, outgoing) * exp(load_totals(x.totals, column, COLUMNS))
-            raw = load_part(x, w)
-            g = log_decay(raw, x.stop - x.start, DECAY, FLOOR=True)
-            store_part(x, to_type(grad_decay(dg + through[None, :], raw, g, DECAY), raw.dtype), dw)
+            wide = (
+                open_wide(x, d_out, VALUES, HELD),
+                open_wide(x, z, VALUES, HELD),
+                open_wide(x, v, VALUES, HELD),
+                open_wide(x, u, VALUES, HELD),
+                open_wide(x, states, VALUES, HELD, STATE=True),
+                open_wide(x, d_states, VALUES, HELD, STATE=True),
+            )
+            factors, grads = (q, k, a, b, w), (dq, dk, da, db, dw)
+            _part_gradients(x, factors, wide, grads, scale, DECAY, DTYPE, PRECISION)
 
 
 def hard_gradients(x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor]) -> None:
-    config = x.config("dplr.hard_gradients").pointers()
+    config = gradient_config(x, "dplr.hard_gradients")
     programs, groups = x.hard_groups
     arguments = gradient_arguments(x, config, d_out, backward, grads)
     launch(_dplr_hard_gradients, (programs, cdiv(x.key, config.streamed)), **groups, **arguments)

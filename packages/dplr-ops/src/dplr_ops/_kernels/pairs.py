@@ -3,11 +3,12 @@
     dAqk = dO Vᵀ      dAqb = dO Uᵀ      dAak = ZVᵀ      dAab = ZUᵀ
 
 The readers q and a also meet S, and the writers k and b meet H. A program has one chunk and some of
-the key channels. It loads each operand once if the values fit one tile, and else streams them.
+the key channels. It loads each operand once if it can hold all the values, and else streams them.
 """
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,8 +17,8 @@ from dplr_ops._kernels.operands import Operands, Scanned
 from ops_common._configs import Config
 from ops_common._launch import operand
 from ops_common._recurrence.chunks import chunk_at
-from ops_common._sizes import block_width
-from ops_common._tile import Value, either, load_tile, open_rows, store_tile
+from ops_common._sizes import block_width, cdiv
+from ops_common._tile import Value, load_tile, open_rows, store_tile
 
 
 class Part(NamedTuple):
@@ -55,33 +56,22 @@ def own_part(
 
 
 @triton.jit
-def _open(operands: Value, which: Value, outer: tl.tensor, head: tl.tensor) -> Value:
-    """An operand's rows, or those of one of several pointer operands."""
-    if which is None:
-        rows = open_rows(operands, outer, head)
-    else:
-        rows = open_rows(operands[0], outer, head)
-        for i in tl.static_range(1, len(operands)):
-            rows = either(which == i, open_rows(operands[i], outer, head), rows)
-    return rows
-
-
-@triton.jit
-def load_part(x: Part, operands: Value, which: Value = None) -> tl.tensor:
-    rows = _open(operands, which, x.batch, x.head)
+def load_part(x: Part, source: Value) -> tl.tensor:
+    rows = open_rows(source, x.batch, x.head)
     return load_tile(rows, x.start, x.stop, x.like.shape[0], x.like.shape[1], False, x.column)
 
 
 @triton.jit
-def store_part(x: Part, tile: tl.tensor, operands: Value, which: Value = None) -> None:
-    store_tile(_open(operands, which, x.batch, x.head), x.start, x.stop, tile, x.column)
+def store_part(x: Part, tile: tl.tensor, target: Value) -> None:
+    store_tile(open_rows(target, x.batch, x.head), x.start, x.stop, tile, x.column)
 
 
 class Wide(NamedTuple):
     """Some rows of an operand that has a column for each value channel."""
 
     source: Value
-    """The tile itself, or opened rows."""
+    tiles: Value
+    """All of them, or none if they are streamed."""
     start: tl.tensor
     stop: tl.tensor
     width: tl.tensor
@@ -90,20 +80,16 @@ class Wide(NamedTuple):
 
 @triton.jit
 def open_wide(
-    x: Part,
-    operands: Value,
-    VALUES: tl.constexpr,
-    WHOLE: tl.constexpr,
-    which: Value = None,
-    STATE: tl.constexpr = False,
+    x: Part, source: Value, VALUES: tl.constexpr, HELD: tl.constexpr, STATE: tl.constexpr = False
 ) -> Wide:
     """The part's tokens, or of a `STATE` its key channels."""
     ROWS: tl.constexpr = x.like.shape[1] if STATE else x.like.shape[0]
     start, stop = (x.column, x.totals.width) if STATE else (x.start, x.stop)
-    source = _open(operands, which, x.slot if STATE else x.batch, x.head)
-    if WHOLE:
-        source = load_tile(source, start, stop, ROWS, VALUES, CLEAR=False)
-    return Wide(source, start, stop, x.width, tl.zeros([ROWS, VALUES], tl.int8))
+    source = open_rows(source, x.slot if STATE else x.batch, x.head)
+    tiles: Value = ()
+    for i in tl.static_range(HELD):
+        tiles += (load_tile(source, start, stop, ROWS, VALUES, False, i * VALUES),)
+    return Wide(source, tiles, start, stop, x.width, tl.zeros([ROWS, VALUES], tl.int8))
 
 
 @triton.jit
@@ -116,10 +102,10 @@ def _tile(x: Wide, column: tl.tensor) -> tl.tensor:
 @triton.jit
 def product(x: Wide, y: Wide, PRECISION: tl.constexpr) -> tl.tensor:
     """XYᵀ."""
-    if isinstance(x.source, tl.tensor):
-        total = tl.dot(x.source, y.source.T, input_precision=PRECISION)
-    else:
-        total = tl.zeros([x.like.shape[0], y.like.shape[0]], tl.float32)
+    total = tl.zeros([x.like.shape[0], y.like.shape[0]], tl.float32)
+    for i in tl.static_range(len(x.tiles)):
+        total = tl.dot(x.tiles[i], y.tiles[i].T, total, input_precision=PRECISION)
+    if len(x.tiles) == 0:
         for column in range(0, x.width, x.like.shape[1]):
             total = tl.dot(_tile(x, column), _tile(y, column).T, total, input_precision=PRECISION)
     return total
@@ -128,20 +114,27 @@ def product(x: Wide, y: Wide, PRECISION: tl.constexpr) -> tl.tensor:
 @triton.jit
 def row_products(x: Wide, y: Wide) -> tl.tensor:
     """The diagonal of XYᵀ."""
-    if isinstance(x.source, tl.tensor):
-        total = tl.sum(x.source.to(tl.float32) * y.source, 1)
-    else:
-        total = tl.zeros([x.like.shape[0]], tl.float32)
+    total = tl.zeros([x.like.shape[0]], tl.float32)
+    for i in tl.static_range(len(x.tiles)):
+        total += tl.sum(x.tiles[i].to(tl.float32) * y.tiles[i], 1)
+    if len(x.tiles) == 0:
         for column in range(0, x.width, x.like.shape[1]):
             total += tl.sum(_tile(x, column).to(tl.float32) * _tile(y, column), 1)
     return total
+
+
+def gradient_config(x: Operands, name: str) -> Config:
+    # float16 lacks the range for decayed factors, which then take twice the room.
+    return x.config("dplr.float16_gradients" if x.k.dtype == torch.float16 else name)
 
 
 def gradient_arguments(
     x: Operands, config: Config, d_out: Tensor, backward: Scanned, grads: list[Tensor]
 ) -> dict[str, Any]:
     """`grads` are those of q, k, a, b and w."""
-    columns, values = config.streamed, min(config.resident, max(block_width(x.value), 64))
+    # Tiles that take turns at one address need the same width, or 64 and more, for ptxas 12.8.
+    columns = config.streamed
+    values = min(columns, max(block_width(x.value), 64))
     rows = {"d_out": d_out, "z": backward.updates, "v": x.v, "u": x.forward.updates}
     states = {"states": x.forward.states, "d_states": backward.states}
     loads = config.pointers(config.stages == 1)
@@ -155,6 +148,6 @@ def gradient_arguments(
         "width": x.value,
         "COLUMNS": columns,
         "VALUES": values,
-        "WHOLE": x.value <= values,
+        "HELD": cdiv(x.value, values) if x.value <= config.resident else 0,
         **config.options,
     }
