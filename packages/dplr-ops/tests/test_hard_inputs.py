@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ops_common.testing._accuracy import measure
+from ops_common.testing._accuracy import measure, require
 
 
 def with_decay(example, value):
@@ -90,9 +90,12 @@ def test_a_and_b_may_share_their_size_out_unevenly(rule):
 
 
 def test_a_growing_state_stays_finite_while_the_answer_is(rule):
+    """No sign is mixed. With mixed signs, one rounding of a and b can move the answer by half."""
     example = with_decay(rule.example(length=30), -0.02)
-    example = example.replace(a=example.arguments["q"].flip(1), b=example.arguments["k"].flip(1))
+    example = example.replace(**{n: x.abs() for n, x in example.floats.items() if n != "gk"})
+    q, k = example.arguments["q"], example.arguments["k"]
+    example = example.replace(a=q.flip(1) / 2, b=k.flip(1) / 2)
     results = rule.run(example)
-    assert results["output0"].abs().max() > 1e6
+    assert results["output0"].abs().max() > 1e21, "its square must pass float32's range"
     assert all(x.isfinite().all() for x in results.values())
-    assert all(error.value < 3e-2 for error in measure(results, rule.reference, example)[:2])
+    require(measure(results, rule.reference, example)[:2])

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -65,14 +66,18 @@ def test_rwkv_ops_native_op(rwkv7, monkeypatch, states, options):
     """The state is random, so a transposed one would show."""
     monkeypatch.setenv("KERAS_BACKEND", "torch")
     monkeypatch.setenv("KERNEL_TYPE", "native")
-    native = importlib.import_module("rwkv_ops.rwkv7_kernel.native_keras_op").generalized_delta_rule
+    # Given a GPU, the package also imports its own kernels, which fails under Keras 3.16.
+    importlib.import_module("keras")
+    with mock.patch("torch.cuda.is_available", return_value=False):
+        native = importlib.import_module("rwkv_ops.rwkv7_kernel.native_keras_op")
     ours = functools.partial(compat.generalized_delta_rule, backend=rwkv7.backend)
     given = rwkv7.example(torch.float32, batch=2, length=20, heads=2, key=16, value=16).arguments
     rows = [given[n].transpose(1, 2) if "head_first" in options else given[n] for n in "rwkvab"]
     arguments = dict(zip("rwkvab", rows, strict=True), **options)
     arguments["initial_state"] = given["initial_state"][:states] if states else None
     assert torch.is_tensor(ours(**arguments)) == (states == 0)
-    assert_alike(differentiate(ours, arguments), differentiate(native, arguments))
+    expected = differentiate(native.generalized_delta_rule, arguments)
+    assert_alike(differentiate(ours, arguments), expected)
 
 
 def test_torchscript_calls_rwkv7_clampw(rwkv7):

@@ -54,10 +54,12 @@ from ops_common._tile import Value, exp, to_type
 def _both_triangles(
     below: Value, above: Value, parted: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    """One pair of `Wide` operands' product down to the diagonal, and another's above it."""
-    lower = wide_operand(product(below[0], below[1], PRECISION), DTYPE, PRECISION)
-    upper = wide_operand(product(above[0], above[1], PRECISION), DTYPE, PRECISION)
-    return lower * ones_where(parted, "gt", -1) + upper * ones_where(parted, "lt", 0)
+    """One pair of `Wide` operands' product down to the diagonal, and another's above it.
+
+    Where the state grows, the halves that are left out overflow first.
+    """
+    lower, upper = product(below[0], below[1], PRECISION), product(above[0], above[1], PRECISION)
+    return wide_operand(tl.where(parted < 0, upper, lower), DTYPE, PRECISION)
 
 
 @triton.jit
