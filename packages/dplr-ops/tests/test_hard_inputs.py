@@ -99,3 +99,19 @@ def test_a_growing_state_stays_finite_while_the_answer_is(rule):
     assert results["output0"].abs().max() > 1e21, "its square must pass float32's range"
     assert all(x.isfinite().all() for x in results.values())
     require(measure(results, rule.reference, example)[:2])
+
+
+def test_a_saturated_logit_keeps_its_gradient(rwkv7):
+    example = rwkv7.example(torch.float32, length=20).replace(decay="logit")
+    rwkv7.check(example.replace(w=example.arguments["w"] / 10 + 17))
+
+
+@pytest.mark.parametrize("decay", [-0.1, -0.15, -0.2, -0.3])
+def test_what_is_left_of_a_decayed_state(rule, decay):
+    """Terms below float16's range leave the inverse, so the first state is a measure too."""
+    example = with_decay(rule.example(length=64, key=64), decay)
+    example = example.replace(v=0 * example.arguments["v"])
+    wide = {name: x.double().cpu() for name, x in example.floats.items()}
+    _, expected = rule.reference(**example.arguments | wide)
+    error = rule.call(**example.arguments)[1].cpu() - expected
+    assert error.norm() < 6e-3 * expected.norm() + 1e-8 * wide["initial_state"].norm()

@@ -135,3 +135,8 @@ def test_a_growing_state_stays_finite_while_the_answer_is(rule):
     assert results["output0"].abs().max() > 1e6
     assert all(x.isfinite().all() for x in results.values())
     assert all(error.value < 3e-2 for error in measure(results, rule.reference, example)[:2])
+
+
+def test_a_saturated_beta_keeps_its_gradient(rule):
+    example = rule.example(torch.float32, length=20).replace(use_beta_sigmoid_in_kernel=True)
+    rule.check(example.replace(beta=example.arguments["beta"] + 17))

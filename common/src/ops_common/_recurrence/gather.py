@@ -33,6 +33,11 @@ def widen(x: Tensor, dtype: torch.dtype, cu_seqlens: Tensor | None) -> Tensor:
     return torch.where(used.view(-1, *[1] * (x.dim() - 2)), x.to(dtype), 0)
 
 
+def sigmoid(x: Tensor) -> Tensor:
+    """PyTorch's own has the gradient y (1 − y), which is lost as y nears 1."""
+    return torch.nn.functional.logsigmoid(x).exp()
+
+
 def keys_first(p: Any, state: Tensor | None) -> Tensor:
     """A caller's state as `[N, H, K, V]`, for a problem of `operator`."""
     if state is None:

@@ -4,7 +4,7 @@ import math
 
 from dplr_ops._problem import DeltaRule
 from ops_common._dtypes import accumulator
-from ops_common._recurrence.gather import LOWEST_DECAY, widen
+from ops_common._recurrence.gather import LOWEST_DECAY, sigmoid, widen
 
 
 def activated(p: DeltaRule) -> DeltaRule:
@@ -15,7 +15,7 @@ def activated(p: DeltaRule) -> DeltaRule:
     if p.decay == "loglog":
         g = -g.clamp(max=math.log(-LOWEST_DECAY)).exp()
     elif p.decay == "logit":
-        g = -math.exp(-0.5) * g.sigmoid()
+        g = -math.exp(-0.5) * sigmoid(g)
     initial = None if p.initial is None else p.initial.to(dtype)
     g = g.clamp(min=LOWEST_DECAY)
     return DeltaRule(q, k, v, a, b, g, initial, p.cu_seqlens, p.scale, "log", p.v_first)

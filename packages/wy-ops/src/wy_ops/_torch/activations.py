@@ -5,7 +5,7 @@ import functools
 import torch
 
 from ops_common._dtypes import accumulator
-from ops_common._recurrence.gather import LOWEST_DECAY, widen
+from ops_common._recurrence.gather import LOWEST_DECAY, sigmoid, widen
 from wy_ops._problems import DeltaRule
 
 
@@ -22,7 +22,7 @@ def activated(p: DeltaRule) -> DeltaRule:
         g = -p.A_log.to(dtype).exp() * torch.nn.functional.softplus(raw, threshold=40)
     beta = q.new_ones(rows) if p.beta is None else wide(p.beta)
     if p.sigmoid:
-        beta = p.sigmoid * beta.sigmoid()
+        beta = p.sigmoid * sigmoid(beta)
     initial = None if p.initial is None else p.initial.to(dtype)
     g = g.clamp(min=LOWEST_DECAY)
     tensors = q, k, p.v.to(dtype), g, beta, None, None, initial, p.cu_seqlens
