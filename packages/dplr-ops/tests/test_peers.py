@@ -101,3 +101,20 @@ def test_torchscript_calls_rwkv7_clampw(rwkv7):
     for _ in range(3):  # TorchScript optimises after its first calls
         results = differentiate(scripted, example.arguments)
         torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+def test_rwkv7_clampw_compiles_for_any_shape(rwkv7):
+    call = functools.partial(compat.rwkv7_clampw, head_size=16, backend=rwkv7.backend)
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length, heads in (9, 2), (20, 3):
+        given = rwkv7.example(length=length, heads=heads, key=16, value=16).arguments
+        rows = {name: given[name].flatten(2) for name in "rwkvab"}
+        results = differentiate(compiled, rows)
+        torch.testing.assert_close(results, differentiate(call, rows), rtol=0, atol=0)
+
+
+def test_generalized_delta_rule_rounds_only_to_rs_type(rwkv7):
+    r, w, k, v, a, b = (rwkv7.example(length=20).arguments[name] for name in "rwkvab")
+    call = functools.partial(compat.generalized_delta_rule, backend=rwkv7.backend)
+    narrow, wide = (call(r.float(), w, k, x, a, b)[0] for x in (v, v.float()))
+    torch.testing.assert_close(narrow, wide, rtol=0, atol=0)

@@ -60,7 +60,7 @@ def generalized_delta_rule(
     if isinstance(initial_state, Tensor) and list(initial_state.shape) == [1, *shape[1:]]:
         initial_state = initial_state.expand(shape)
     out, final = chunk_rwkv7(
-        *(r, w, k, v, a, b),
+        *(r, w, k, v.to(torch.promote_types(v.dtype, r.dtype)), a, b),
         initial_state=initial_state,
         output_final_state=output_final_state,
         decay="loglog",
@@ -77,10 +77,10 @@ def _flat(rows: list[Tensor], head_size: int, backend: str) -> Tensor:
     for name, x in zip("rwkvab", rows, strict=True):
         check_type(name, x, FLOAT)
         check_shape(name, x, "B, T, C", [None] * 3 if name == "r" else rows[0].shape)
-    heads, rest = divmod(channels := rows[0].shape[2], head_size)
-    if rest:
+    channels = rows[0].shape[2]
+    if channels % head_size:
         raise ValueError(f"head_size must divide the {channels} channels of r, got {head_size}")
-    r, w, k, v, a, b = (x.unflatten(2, (heads, head_size)) for x in rows)
+    r, w, k, v, a, b = (x.unflatten(2, (channels // head_size, head_size)) for x in rows)
     out, _ = chunk_rwkv7(r, w, k, v, a, b, decay="logit", backend=backend)  # type: ignore[arg-type]
     return out.flatten(2)
 
