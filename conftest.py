@@ -6,8 +6,6 @@ import hypothesis
 import pytest
 import torch
 
-from ops_common._recurrence import plan
-
 GPU = torch.cuda.is_available()
 INTERPRETING = os.environ.setdefault("TRITON_INTERPRET", "0" if GPU else "1") == "1"
 
@@ -44,6 +42,8 @@ def dtype(request):
 @pytest.fixture
 def short_segments(monkeypatch):
     """Cut sequences from 129 tokens, so that short tests reach the code for long ones."""
+    from ops_common._recurrence import plan  # the install tests run without it
+
     monkeypatch.setattr(plan, "SHORTEST_SPAN", 64)
     monkeypatch.setattr(plan, "LONGEST_UNCUT", 64)
     monkeypatch.setattr(plan, "_processors", lambda device: 132)
