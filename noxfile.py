@@ -16,6 +16,11 @@ TRITON = {
     "3.6": ["triton==3.6.*", "numpy<2.4"],
     "3.9": ["triton==3.9.*", "numpy"],
 }
+# Enough to run and compile every kernel again.
+SECOND_TRITON = (
+    ["-k", "(common or test_types or test_splitting or test_errors) and not ([torch- or [torch])"],
+    ["packages"],
+)
 
 
 def _develop(session: nox.Session, *extras: str) -> None:
@@ -32,12 +37,10 @@ def tests(session: nox.Session, triton: str) -> None:
     if session.posargs:
         session.run("pytest", *session.posargs)
         return
-    # The PyTorch backend, the example and the tiles' arithmetic need no second Triton.
-    once = "[torch- or [torch] or test_example or tiles_fit"
-    again = ["-k", f"not ({once})"] if triton != "3.6" else []
-    session.run(*PARALLEL, "-m", "not (install or offline or large)", *again)
+    interpreted, compiled = ([], []) if triton == "3.6" else SECOND_TRITON
+    session.run(*PARALLEL, "-m", "not (install or offline or large)", *interpreted)
     session.run("pytest", "-m", "large")
-    session.run(*PARALLEL, "-m", "offline", env={"TRITON_INTERPRET": "0"})
+    session.run(*PARALLEL, "-m", "offline", *compiled, env={"TRITON_INTERPRET": "0"})
 
 
 @nox.session

@@ -25,16 +25,20 @@ CARDS = (
 def offline_cases(table: Table, variants: Sequence[str]) -> dict[str, tuple[Device, int, int, str]]:
     """By name, the card, item size, head size and variant of each compilation to test.
 
-    All of them would take most of an hour. So each card's entries take the variants in turn, and
-    Triton's versions before and from 3.8 share them out, unless SEQOPS_ALL_VARIANTS is set.
+    All of them would take over an hour. So unless SEQOPS_ALL_VARIANTS is set, an entry is compiled
+    once. The variants, the cards that share it, and Triton before and from 3.8 all take turns.
     """
     import triton
 
     newer = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
     cases = {}
     for i, card in enumerate(CARDS):
-        for j, (itemsize, width) in enumerate(table.tier(card).entries):
-            turn = [variants[(i + j // 2) % len(variants)]] if (i // 2 + j) % 2 == newer else []
+        tier = table.tier(card)
+        sharers = [other for other in CARDS if table.tier(other) is tier]
+        for j, (itemsize, width) in enumerate(tier.entries):
+            lap, place = divmod(j, len(sharers))
+            due = sharers[place] == card and (i + lap) % 2 == newer
+            turn = [variants[(i + j // 2) % len(variants)]] if due else []
             for variant in variants if os.environ.get("SEQOPS_ALL_VARIANTS") else turn:
                 cases[f"{card.arch}-{itemsize}x{width}-{variant}"] = card, itemsize, width, variant
     return cases
