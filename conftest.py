@@ -1,5 +1,6 @@
 """With no GPU, the tests run the real kernels in Triton's interpreter."""
 
+import dataclasses
 import os
 
 import hypothesis
@@ -72,19 +73,27 @@ def poisoned_memory():
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """The interpreter patches `triton.language` anew for every helper call, which is slow."""
+    """Skip the interpreter's work that changes no result, which is half of its time."""
     if not INTERPRETING:
         yield
         return
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    patching_call = InterpretedFunction.__call__
+    patched = set()
 
     def call(self, *args, **kwargs):
-        # The launch has patched `tl`. Triton's own helpers use other modules, so they go on.
-        if self.fn.__module__.startswith("triton."):
+        # Every call would patch the language anew. The launch has patched `tl`, and the other
+        # modules that Triton's own helpers use stay patched.
+        module = self.fn.__module__
+        if module.startswith("triton.") and module not in patched:
+            patched.add(module)
             return patching_call(self, *args, **kwargs)
         return self.rewrite()(*args, **kwargs)
 
-    patching_call = InterpretedFunction.__call__
+    # It computes a check for every integer operation, and outside debug mode never reads it.
+    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(InterpretedFunction, "__call__", call)
+        patch.setattr(interpreter_builder, "options", options)
         yield
