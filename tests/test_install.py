@@ -21,9 +21,14 @@ pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
 OP_PACKAGES = sorted(path.name for path in (ROOT / "packages").iterdir())
 OPS = {
-    "eva-ops": ["eva_agg", "eva_attention", "eva_prep_kv"],
-    "wy-ops": ["chunk_gated_delta_rule", "wy_prepare"],
-    "dplr-ops": ["chunk_dplr_delta_rule", "chunk_rwkv7"],
+    "eva-ops": ["eva_agg", "eva_attention", "eva_decode", "eva_prep_kv"],
+    "wy-ops": ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule", "wy_prepare"],
+    "dplr-ops": [
+        "chunk_dplr_delta_rule",
+        "chunk_rwkv7",
+        "fused_recurrent_dplr_delta_rule",
+        "fused_recurrent_rwkv7",
+    ],
 }
 EVA_OPS = OPS["eva-ops"]
 

@@ -14,17 +14,30 @@ def _takes(name, parameter):
     return parameter in inspect.signature(opregistry.get(name)).parameters
 
 
+# An op that updates its arguments has no gradients, and gives another result when it is repeated.
+PURE = [
+    name
+    for name in opregistry.names()
+    if not Op(name, "torch", "cpu", torch.float32).example(length=1).updated
+]
+
+
 @pytest.fixture(params=opregistry.names())
+def any_op(request, backend, device):
+    return Op(request.param, backend, device, torch.float32)
+
+
+@pytest.fixture(params=PURE)
 def op(request, backend, device):
     return Op(request.param, backend, device, torch.float32)
 
 
-@pytest.fixture(params=opregistry.names())
+@pytest.fixture(params=PURE)
 def triton_op(request, device):
     return Op(request.param, "triton", device, torch.float32)
 
 
-@pytest.fixture(params=opregistry.names())
+@pytest.fixture(params=PURE)
 def torch_op(request, device):
     return Op(request.param, "torch", device, torch.float32)
 

@@ -25,30 +25,30 @@ def each_tensor_changed(example, change):
     ],
     ids=["list", "type", "rank"],
 )
-def test_a_bad_tensor(op, change, error, given):
-    for name, arguments in each_tensor_changed(op.example(), change):
+def test_a_bad_tensor(any_op, change, error, given):
+    for name, arguments in each_tensor_changed(any_op.example(), change):
         with pytest.raises(error, match=rf"^{name} must .* got .*{given}"):
-            op.call(**arguments)
+            any_op.call(**arguments)
 
 
-def test_a_tensor_on_another_device(op):
-    for _, arguments in each_tensor_changed(op.example(), lambda x: x.to("meta")):
+def test_a_tensor_on_another_device(any_op):
+    for _, arguments in each_tensor_changed(any_op.example(), lambda x: x.to("meta")):
         with pytest.raises(ValueError, match=r"must be on .*meta"):
-            op.call(**arguments)
+            any_op.call(**arguments)
 
 
-def test_lengths_that_differ(op):
-    example = op.example()
+def test_lengths_that_differ(any_op):
+    example = any_op.example()
     for name, axes in example.axes.items():
         if "t" in axes:
             short = example.arguments[name].narrow(axes.index("t"), 0, 99)
             with pytest.raises(ValueError, match=r"must have shape .*99"):
-                op.call(**example.replace(**{name: short}).arguments)
+                any_op.call(**example.replace(**{name: short}).arguments)
 
 
-def test_too_large_a_head(op):
+def test_too_large_a_head(any_op):
     with pytest.raises(ValueError, match=r"256.*257"):
-        op.call(**op.example(key=257, value=257).arguments)
+        any_op.call(**any_op.example(key=257, value=257).arguments)
 
 
 @pytest.mark.parametrize(
@@ -56,12 +56,12 @@ def test_too_large_a_head(op):
     [("1", TypeError), (torch.tensor(1.0), TypeError), (float("nan"), ValueError)],
     ids=["string", "tensor", "nan"],
 )
-def test_a_bad_scale(op, scale, error):
-    example = op.example()
+def test_a_bad_scale(any_op, scale, error):
+    example = any_op.example()
     if example.scale is None:
         pytest.skip("the op has no scale")
     with pytest.raises(error, match=f"^{example.scale} must"):
-        op.call(**example.replace(**{example.scale: scale}).arguments)
+        any_op.call(**example.replace(**{example.scale: scale}).arguments)
 
 
 def test_an_unknown_backend(torch_op):
@@ -69,9 +69,9 @@ def test_an_unknown_backend(torch_op):
         torch_op.function(**torch_op.example().arguments, backend="cuda")
 
 
-def test_an_unknown_option_is_refused_by_name(op):
+def test_an_unknown_option_is_refused_by_name(any_op):
     with pytest.raises(TypeError, match="dropout_p"):
-        op.call(**op.example().arguments, dropout_p=0.1)
+        any_op.call(**any_op.example().arguments, dropout_p=0.1)
 
 
 WITH_NO_GPU = """
@@ -80,9 +80,9 @@ from ops_common.testing import Sizes, make_example
 for name in opregistry.names():
     factory = pkgutil.resolve_name(opregistry.spec(name).example)
     arguments = make_example(factory, Sizes(), torch.float32, "cpu").arguments
-    opregistry.get(name)(**arguments)
     with pytest.raises(ValueError, match=sys.argv[1]):
         opregistry.get(name)(**arguments, backend="triton")
+    opregistry.get(name)(**arguments)
     print(name)
 """
 

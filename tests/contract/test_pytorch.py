@@ -32,11 +32,11 @@ def test_auto_is_triton_on_a_gpu_and_torch_elsewhere(torch_op, same_bits):
     same_bits(differentiate(torch_op.function, arguments), expected)
 
 
-def test_the_same_call_gives_the_same_bits(op, same_bits):
+def test_the_same_call_gives_the_same_bits(any_op, same_bits):
     torch.use_deterministic_algorithms(False)
-    sizes = {"batch": 2, "length": 5000, "heads": 4} if op.device == "cuda" else {"length": 60}
-    example = op.example(torch.bfloat16, group=2, **sizes)
-    same_bits(op.run(example), op.run(example))
+    sizes = {"batch": 2, "length": 5000, "heads": 4} if any_op.device == "cuda" else {"length": 60}
+    example = any_op.example(torch.bfloat16, group=2, **sizes)
+    same_bits(any_op.run(example), any_op.run(example))
 
 
 def test_a_second_derivative_is_refused(op):

@@ -7,27 +7,27 @@ from ops_common.testing._accuracy import cotangent, measure, require, tensors
 
 
 @pytest.mark.parametrize("length", [1, 2, 47, 48, 49, 129])
-def test_lengths(op, length):
-    op.check(op.example(length=length))
+def test_lengths(any_op, length):
+    any_op.check(any_op.example(length=length))
 
 
 @pytest.mark.parametrize("empty", ["length", "batch", "heads"])
-def test_empty_input(op, empty):
-    example = op.example(**{empty: 0})
-    results = op.run(example)
-    expected = tensors(op.reference(**example.arguments))
+def test_empty_input(any_op, empty):
+    example = any_op.example(**{empty: 0})
+    results = any_op.run(example)
+    expected = tensors(any_op.reference(**example.arguments))
     assert [results[f"output{i}"].shape for i in range(len(expected))] == [
         x.shape for x in expected
     ]
-    for name, x in example.floats.items():
+    for name, x in {} if example.updated else example.floats.items():
         assert results[f"d{name}"].shape == x.shape
         assert name in example.states or not results[f"d{name}"].any()
     if example.states:
-        op.check(example)
+        any_op.check(example)
 
 
-def test_head_counts(op):
-    op.check(op.example(torch.bfloat16, length=52, heads=3, group=3))
+def test_head_counts(any_op):
+    any_op.check(any_op.example(torch.bfloat16, length=52, heads=3, group=3))
 
 
 def among_nans(x, gap):
@@ -40,19 +40,19 @@ def among_nans(x, gap):
     ("key", "value", "gap"),
     [(24, 60, 0), (60, 24, 4), (100, 100, 0), (96, 192, 16), (256, 256, 0)],
 )
-def test_head_sizes_with_nan_all_around(op, key, value, gap):
-    example = op.example(torch.bfloat16, length=70, key=key, value=value)
-    op.check(example.replace(**{n: among_nans(x, gap) for n, x in example.floats.items()}))
+def test_head_sizes_with_nan_all_around(any_op, key, value, gap):
+    example = any_op.example(torch.bfloat16, length=70, key=key, value=value)
+    any_op.check(example.replace(**{n: among_nans(x, gap) for n, x in example.floats.items()}))
 
 
-def test_head_size_one(op):
-    op.check(op.example(length=70, key=1, value=1))
+def test_head_size_one(any_op):
+    any_op.check(any_op.example(length=70, key=1, value=1))
 
 
 @pytest.mark.parametrize("key", [1, 2])
-def test_tiny_keys_in_bfloat16(op, key):
+def test_tiny_keys_in_bfloat16(any_op, key):
     """They cannot help being correlated."""
-    op.check(op.example(torch.bfloat16, length=128, key=key))
+    any_op.check(any_op.example(torch.bfloat16, length=128, key=key))
 
 
 def reversed_axes(x):
@@ -91,13 +91,13 @@ def expanded_on_axis_1(x):
         expanded_on_axis_1,
     ],
 )
-def test_strides_change_no_result_and_no_input(op, lay_out, same_bits):
-    example = op.example(torch.bfloat16, batch=2, length=52, heads=2)
+def test_strides_change_no_result_and_no_input(any_op, lay_out, same_bits):
+    example = any_op.example(torch.bfloat16, batch=2, length=52, heads=2)
     strided = {n: lay_out(x) for n, x in example.arguments.items() if torch.is_tensor(x)}
     dense = {name: x.clone(memory_format=torch.contiguous_format) for name, x in strided.items()}
-    results = op.run(example.replace(**strided), incoming=lambda i, x: lay_out(cotangent(i, x)))
+    results = any_op.run(example.replace(**strided), incoming=lambda i, x: lay_out(cotangent(i, x)))
     same_bits(strided, dense)
-    expected = op.run(
+    expected = any_op.run(
         example.replace(**dense), incoming=lambda i, x: lay_out(cotangent(i, x)).contiguous()
     )
     torch.testing.assert_close(results, expected)
@@ -160,7 +160,7 @@ LAST_BIT = {"rtol": 2**-7, "atol": 2**-9}
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_another_gpu(op):
-    op.device = "cuda:1"
-    op.check(op.example(torch.bfloat16))
+def test_tensors_on_another_gpu(any_op):
+    any_op.device = "cuda:1"
+    any_op.check(any_op.example(torch.bfloat16))
     assert torch.cuda.current_device() == 0

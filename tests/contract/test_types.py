@@ -58,11 +58,11 @@ def test_autocast_casts_operands_and_leaves_gates(op, same_bits):
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1])
-def test_a_scale_means_itself(op, scale):
-    example = op.example(length=100)
+def test_a_scale_means_itself(any_op, scale):
+    example = any_op.example(length=100)
     if example.scale is None:
         pytest.skip("the op has no scale")
-    op.check(example.replace(**{example.scale: scale}))
+    any_op.check(example.replace(**{example.scale: scale}))
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import torch
 
 from opregistry._registry import get, spec
 from ops_common.testing import Sizes, compare, make_example
-from ops_common.testing._accuracy import differentiate
+from ops_common.testing._accuracy import evaluate
 
 _SIZES = Sizes(batch=2, length=300, heads=2, group=2, key=64, value=64)
 
@@ -18,13 +18,14 @@ def _check_one(name: str, dtype: torch.dtype, device: str) -> bool:
     seconds = []
     for _ in range(2):
         started = time.perf_counter()
-        differentiate(function, example.arguments)
+        evaluate(function, example)
         torch.get_device_module(device).synchronize()
         seconds.append(time.perf_counter() - started)
     errors = compare(function, pkgutil.resolve_name(op.reference), example)
     passed = all(error.passed for error in errors)
+    passes = "forward" if example.updated else "forward and backward"
     print(
-        f"{name}: {'ok' if passed else 'FAILED'}, forward and backward in "
+        f"{name}: {'ok' if passed else 'FAILED'}, {passes} in "
         f"{seconds[1] * 1e3:.1f} ms (first call {seconds[0]:.1f} s)"
     )
     for error in errors:

@@ -11,9 +11,11 @@ from typing import Any
 from opregistry._plugins import GROUP, OpSpec, collect
 
 _OUR_PACKAGES = {
-    **dict.fromkeys(["eva_agg", "eva_attention", "eva_prep_kv"], "eva-ops"),
+    **dict.fromkeys(["eva_agg", "eva_attention", "eva_decode", "eva_prep_kv"], "eva-ops"),
     **dict.fromkeys(["chunk_gated_delta_rule", "wy_prepare"], "wy-ops"),
+    "fused_recurrent_gated_delta_rule": "wy-ops",
     **dict.fromkeys(["chunk_dplr_delta_rule", "chunk_rwkv7"], "dplr-ops"),
+    **dict.fromkeys(["fused_recurrent_dplr_delta_rule", "fused_recurrent_rwkv7"], "dplr-ops"),
 }
 
 

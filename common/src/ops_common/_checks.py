@@ -59,6 +59,13 @@ def check_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def refuse_option(name: str, value: Any) -> None:
+    """For a peer's option that we lack."""
+    if value is not None:
+        given = "a tensor" if isinstance(value, Tensor) else repr(value)
+        raise ValueError(f"{name} is not supported: it must be None, got {given}")
+
+
 def check_length(name: str, length: int) -> None:
     if length > MAX_LENGTH:
         raise ValueError(f"{name} must have a length of at most {MAX_LENGTH}, got {length}")

@@ -15,10 +15,19 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def autocast_type() -> torch.dtype | None:
+    """What GPU tensors are being cast to."""
+    return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+
+
+def common_type(*operands: Tensor) -> torch.dtype:
+    return functools.reduce(torch.promote_types, [x.dtype for x in operands])
+
+
 def promote(*operands: Tensor) -> list[Tensor]:
     """The operands in one common type, for an `autograd.Function`. The first has the key size."""
     operands = tuple(autocast(x) for x in operands)
-    dtype = functools.reduce(torch.promote_types, [x.dtype for x in operands])
+    dtype = common_type(*operands)
     if operands[0].shape[-1] < 16:
         # Keys this short cannot help being correlated, and 16 bits then miss the accuracy bounds.
         dtype = accumulator(dtype)

@@ -32,6 +32,16 @@ def define(
     return getattr(torch.ops.seqops, name).default
 
 
+def define_update(
+    name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]
+) -> Callable[..., Any]:
+    """An operator that updates the arguments which `schema` marks. It takes no gradients."""
+    _LIBRARY.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"seqops::{name}", allocate, lib=_LIBRARY)
+    return getattr(torch.ops.seqops, name).default
+
+
 def has_tokens(x: Tensor, cu_seqlens: Tensor | None) -> bool:
     return x.numel() > 0 and (cu_seqlens is None or cu_seqlens.shape[0] > 1)
 

@@ -6,6 +6,7 @@ strides and types, and repeated with other addresses. No tensor and no value is 
 A new sequence's kernels are compiled side by side.
 """
 
+import collections
 import contextlib
 import contextvars
 import copy
@@ -23,6 +24,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ops_common._configs import overridden
 from ops_common._device import interpreting
+from ops_common._memo import layouts
 
 
 class _Launch(NamedTuple):
@@ -78,10 +80,7 @@ class _Address:
     """All that a compiled kernel's launcher asks of a tensor."""
 
     def __init__(self, addresses: list[int], index: int) -> None:
-        self.addresses, self.index = addresses, index
-
-    def data_ptr(self) -> int:
-        return self.addresses[self.index]
+        self.data_ptr = functools.partial(addresses.__getitem__, index)
 
 
 class _Recording:
@@ -113,9 +112,30 @@ class _Recording:
         ]
 
 
+class Repeater:
+    """`replay` for a caller that keeps one of these for each set of layouts and settings."""
+
+    def __init__(self) -> None:
+        self._recordings: dict[Hashable, _Recording] = collections.defaultdict(_Recording)
+
+    def __call__(self, run: Callable[[], None], tensors: Sequence[Tensor | None]) -> None:
+        if overridden() or interpreting():
+            run()
+            return
+        addresses = [x.data_ptr() for x in tensors if x is not None]
+        twins = map(addresses.index, addresses)
+        recording = self._recordings[(*twins, *[address & 15 for address in addresses])]
+        with recording.lock:
+            recording.addresses[:] = addresses
+            if not recording.launches:
+                recording.record(run, tuple(None if x is None else x.dtype for x in tensors))
+            for repeat, args in recording.launches:
+                repeat(*args)
+
+
 @functools.lru_cache(maxsize=256)
-def _recording(key: Hashable) -> _Recording:
-    return _Recording()
+def _repeater(key: Hashable) -> Repeater:
+    return Repeater()
 
 
 def replay(run: Callable[[], None], tensors: Sequence[Tensor | None], *settings: Hashable) -> None:
@@ -123,23 +143,5 @@ def replay(run: Callable[[], None], tensors: Sequence[Tensor | None], *settings:
 
     What it launches must follow from the tensors' layouts and the `settings`.
     """
-    if overridden() or interpreting():
-        run()
-        return
-    addresses: list[int] = []
-    layouts: list[Hashable] = []
-    for x in tensors:
-        if x is None:
-            layouts.append(None)
-        else:
-            addresses.append(address := x.data_ptr())
-            twin = addresses.index(address)
-            layouts.append((x.shape, x.stride(), x.dtype, x.device, address % 16, twin))
     precision = torch.backends.cuda.matmul.fp32_precision
-    recording = _recording((run.__code__, precision, *settings, *layouts))
-    with recording.lock:
-        recording.addresses[:] = addresses
-        if not recording.launches:
-            recording.record(run, tuple(None if x is None else x.dtype for x in tensors))
-        for repeat, args in recording.launches:
-            repeat(*args)
+    _repeater((run.__code__, precision, *settings, *layouts(tensors)))(run, tensors)

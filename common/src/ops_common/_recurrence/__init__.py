@@ -1,4 +1,5 @@
-"""What every chunked linear recurrence needs, whatever its transition.
+"""What every linear recurrence needs, whatever its transition.
 
-`operator`, `plan` and `gather` need only PyTorch. The other modules hold Triton code.
+`operator`, `plan` and `gather` need only PyTorch, as do `stepper`, `pools` and `loop`, which serve
+the recurrent ops. The other modules hold Triton code.
 """

@@ -1,5 +1,6 @@
 """Errors as ‖x − ref‖ / ‖ref‖, against a float64 reference on the same rounded inputs."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -78,6 +79,15 @@ def differentiate(
     return results | {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}
 
 
+def evaluate(function: Callable[..., Any], example: Example, **options: Any) -> dict[str, Tensor]:
+    """`differentiate`, or only the outputs of an op that updates its arguments."""
+    if not example.updated:
+        return differentiate(function, example.arguments, **options)
+    copies = {name: copy.deepcopy(example.arguments[name]) for name in example.updated}
+    outputs = tensors(function(**{**example.arguments, **copies}))
+    return {f"output{i}": x for i, x in enumerate(outputs)}
+
+
 def _for_reference(x: Any, device: str) -> Any:
     if not isinstance(x, Tensor):
         return x
@@ -92,7 +102,7 @@ def measure(
 ) -> list[Error]:
     """The errors of `differentiate`'s results. The coarsest operand type sets the tolerances."""
     arguments = {name: _for_reference(x, device) for name, x in example.arguments.items()}
-    expected = differentiate(reference, arguments)
+    expected = evaluate(reference, example.replace(**arguments))
     output, gradient, gate = max(TOLERANCES[x.dtype] for x in example.operands.values())
     tolerances = {f"d{name}": gate if name in example.gates else gradient for name in arguments}
     return [
@@ -105,7 +115,7 @@ def compare(
     function: Callable[..., Any], reference: Callable[..., Any], example: Example
 ) -> list[Error]:
     """The error of each output and gradient, with `name`, `value`, `tolerance` and `passed`."""
-    return measure(differentiate(function, example.arguments), reference, example)
+    return measure(evaluate(function, example), reference, example)
 
 
 def require(errors: list[Error]) -> None:

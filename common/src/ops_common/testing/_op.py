@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import opregistry
-from ops_common.testing._accuracy import assert_accurate, differentiate
+from ops_common.testing._accuracy import assert_accurate, evaluate
 from ops_common.testing._examples import Example, Sizes, make_example
 
 
@@ -34,7 +34,7 @@ class Op:
         return example.replace(initial_state=torch.stack(states))
 
     def run(self, example: Example, **options: Any) -> dict[str, Tensor]:
-        return differentiate(self.call, example.arguments, **options)
+        return evaluate(self.call, example, **options)
 
     def check(self, example: Example) -> None:
         assert_accurate(self.call, self.reference, example)

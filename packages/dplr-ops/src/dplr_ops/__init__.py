@@ -7,9 +7,20 @@ from ops_common._exports import lazy_exports
 if TYPE_CHECKING:
     from dplr_ops import compat
     from dplr_ops._delta_rule import chunk_dplr_delta_rule, chunk_rwkv7
+    from dplr_ops._recurrent import fused_recurrent_dplr_delta_rule, fused_recurrent_rwkv7
 
-__all__ = ["chunk_dplr_delta_rule", "chunk_rwkv7", "compat"]
+__all__ = [
+    "chunk_dplr_delta_rule",
+    "chunk_rwkv7",
+    "compat",
+    "fused_recurrent_dplr_delta_rule",
+    "fused_recurrent_rwkv7",
+]
 
 __getattr__, __dir__ = lazy_exports(
-    globals(), chunk_dplr_delta_rule="_delta_rule", chunk_rwkv7="_delta_rule"
+    globals(),
+    chunk_dplr_delta_rule="_delta_rule",
+    chunk_rwkv7="_delta_rule",
+    fused_recurrent_dplr_delta_rule="_recurrent",
+    fused_recurrent_rwkv7="_recurrent",
 )

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
+from dplr_ops._problem import DeltaRule
 from ops_common._checks import (
     FLOAT,
     check_flag,
@@ -12,9 +13,14 @@ from ops_common._checks import (
     check_length,
     check_shape,
     check_type,
+    refuse_option,
+    resolve_scale,
 )
 
 Decay = Literal["log", "loglog", "logit"]
+
+DPLR_NAMES = "q", "k", "v", "a", "b", "gk"
+RWKV7_NAMES = "r", "k", "v", "a", "b", "w"
 
 
 def check_rows(rows: Mapping[str, Any], axes: str = "B, T, H") -> None:
@@ -48,5 +54,17 @@ def check_hints(
     check_flag("disable_recompute", disable_recompute)
     if chunk_size is not None:
         check_integer("chunk_size", chunk_size, 1, 256)
-    if cp_context is not None:
-        raise ValueError(f"cp_context is not supported: it must be None, got {cp_context!r}")
+    refuse_option("cp_context", cp_context)
+
+
+def check_delta_rule(*arguments: Any) -> DeltaRule:
+    """The problem's fields, then the caller's names for its six rows.
+
+    The state and the offsets are left unchecked.
+    """
+    *rows, initial_state, cu_seqlens, scale, decay, v_first, names = arguments
+    check_rows(dict(zip(names, rows, strict=True)))
+    check_decay(decay)
+    scale = resolve_scale("scale", scale, rows[0].shape[3])
+    settings = scale, decay, check_flag("state_v_first", v_first)
+    return DeltaRule._make([*rows, initial_state, cu_seqlens, *settings])

@@ -9,6 +9,7 @@ shared memory.
 """
 
 from ops_common._configs import Config, Table, Tier
+from ops_common._recurrence.step_configs import step_table
 
 
 def _entry(scan: Config, prepare: Config, gradients: Config, **others: Config) -> dict[str, Config]:
@@ -74,3 +75,5 @@ TABLE = Table(
     Tier(_ROOMY | _FLOAT32, shared_memory=160 * 1024),
     Tier(_TIGHT | _FLOAT32),
 )
+
+STEP_TABLE = step_table("dplr")

@@ -1,54 +1,39 @@
 """`chunk_dplr_delta_rule` and `chunk_rwkv7`: one operator in two argument orders."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
 
 import dplr_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
-from dplr_ops._arguments import Decay, check_decay, check_hints, check_rows
+from dplr_ops._arguments import DPLR_NAMES, RWKV7_NAMES, Decay, check_delta_rule, check_hints
 from dplr_ops._problem import SCHEMA, DeltaRule, allocate_kept
 from dplr_ops._torch.activations import activated
 from ops_common._backend import Backend, choose_backend
-from ops_common._checks import check_flag, resolve_scale
+from ops_common._checks import check_flag
 from ops_common._dtypes import autocast, distinct, promote
+from ops_common._gradients import needs_gradient
 from ops_common._recurrence.operator import check_sequences, define_recurrence
 from ops_common._sequences import own_offsets
 
 _OPERATOR = define_recurrence("dplr_ops", "delta_rule", DeltaRule, SCHEMA, allocate_kept)
 
 
-def _run(
-    rows: Mapping[str, Tensor],
-    scale: float | None,
-    initial_state: Tensor | None,
-    output_final_state: bool,
-    cu_seqlens: Tensor | None,
-    decay: str,
-    state_v_first: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor | None]:
-    check_rows(rows)
-    check_decay(decay)
-    q, k, v, a, b, w = rows.values()
-    with_final = check_flag("output_final_state", output_final_state)
-    v_first = check_flag("state_v_first", state_v_first)
-    settings = resolve_scale("scale", scale, k.shape[3]), decay, v_first
-    check_sequences(k, v, cu_seqlens, initial_state, v_first, "H")
-
-    v = autocast(v)
-    operands = promote(q, k, v, a, b)
+def chunked(p: DeltaRule, with_final: bool, backend: str) -> tuple[Tensor, Tensor | None]:
+    """The op, on a checked problem that holds the caller's own tensors."""
+    v = autocast(p.v)
+    operands = promote(p.q, p.k, v, p.a, p.b)
     chosen = choose_backend(backend, operands[0])
-    if chosen == "triton" and w.dtype == torch.float64:
-        w = w.float()
-    fields: list[Any] = [*operands, *distinct(w, initial_state), own_offsets(cu_seqlens, v)]
-    p = DeltaRule._make([*fields, *settings])
-    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in p[:7])
+    w = p.w.float() if chosen == "triton" and p.w.dtype == torch.float64 else p.w
+    p = DeltaRule._make([*operands, *distinct(w, p.initial), own_offsets(p.cu_seqlens, v), *p[8:]])
+    training = needs_gradient(p[:7])
     if chosen == "torch":
         p = activated(p)
     out, final = _OPERATOR.apply(chosen, with_final, training, *p)
     return out.to(v.dtype), final
+
+
+def _run(p: DeltaRule, output_final_state: bool, backend: str) -> tuple[Tensor, Tensor | None]:
+    check_sequences(p.k, p.v, p.cu_seqlens, p.initial, p.v_first, "H")
+    return chunked(p, check_flag("output_final_state", output_final_state), backend)
 
 
 def chunk_dplr_delta_rule(
@@ -95,10 +80,9 @@ def chunk_dplr_delta_rule(
         or float64 for such inputs.
     """
     check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
-    rows = {"q": q, "k": k, "v": v, "a": a, "b": b, "gk": gk}
-    return _run(
-        rows, scale, initial_state, output_final_state, cu_seqlens, "log", state_v_first, backend
-    )
+    tensors = q, k, v, a, b, gk, initial_state, cu_seqlens
+    p = check_delta_rule(*tensors, scale, "log", state_v_first, DPLR_NAMES)
+    return _run(p, output_final_state, backend)
 
 
 def chunk_rwkv7(
@@ -133,8 +117,7 @@ def chunk_rwkv7(
     The other arguments and the results are those of `chunk_dplr_delta_rule`.
     """
     check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
-    rows = {"r": r, "k": k, "v": v, "a": a, "b": b, "w": w}
+    tensors = r, k, v, a, b, w, initial_state, cu_seqlens
     scale = 1.0 if scale is None else scale
-    return _run(
-        rows, scale, initial_state, output_final_state, cu_seqlens, decay, state_v_first, backend
-    )
+    p = check_delta_rule(*tensors, scale, decay, state_v_first, RWKV7_NAMES)
+    return _run(p, output_final_state, backend)

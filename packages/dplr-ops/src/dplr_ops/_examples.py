@@ -41,3 +41,7 @@ def chunk_rwkv7(sizes: Sizes, dtype: torch.dtype) -> Example:
     """The channels run from remembering for many chunks to the strongest decay."""
     w = _uniform(sizes, dtype) + torch.linspace(-6, 4, sizes.key, dtype=dtype)
     return _example(sizes, dtype, "r", "w", w=w, decay="logit")
+
+
+fused_recurrent_dplr_delta_rule = chunk_dplr_delta_rule
+fused_recurrent_rwkv7 = chunk_rwkv7

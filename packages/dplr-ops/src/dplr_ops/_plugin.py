@@ -6,6 +6,8 @@ from ops_common._exports import op_specs
 _SUMMARIES = {
     "chunk_dplr_delta_rule": "The diagonal-plus-low-rank delta rule, for training and prefill",
     "chunk_rwkv7": "RWKV-7's time mixing, for training and prefill",
+    "fused_recurrent_dplr_delta_rule": "The diagonal-plus-low-rank delta rule, for decoding",
+    "fused_recurrent_rwkv7": "RWKV-7's time mixing, for decoding",
 }
 
 

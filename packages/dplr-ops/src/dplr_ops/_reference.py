@@ -1,5 +1,6 @@
 """The ops by their definitions, a token at a time. Slow, and independent of both backends."""
 
+import functools
 import math
 
 from torch import Tensor
@@ -38,7 +39,7 @@ def chunk_rwkv7(
     v: Tensor,
     a: Tensor,
     b: Tensor,
-    scale: float = 1.0,
+    scale: float | None = 1.0,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
@@ -49,3 +50,7 @@ def chunk_rwkv7(
     gk = {"log": w, "loglog": -w.exp(), "logit": -math.exp(-0.5) * w.sigmoid()}[decay]
     states = initial_state, output_final_state, cu_seqlens
     return chunk_dplr_delta_rule(r, k, v, a, b, gk, scale, *states, state_v_first=state_v_first)
+
+
+fused_recurrent_dplr_delta_rule = chunk_dplr_delta_rule
+fused_recurrent_rwkv7 = functools.partial(chunk_rwkv7, scale=None, output_final_state=True)

@@ -7,7 +7,9 @@ from torch import Tensor
 from ops_common._checks import (
     BOOL,
     FLOAT,
+    MAX_LENGTH,
     check_head_size,
+    check_integer,
     check_length,
     check_shape,
     check_type,
@@ -47,12 +49,25 @@ def check_mask(name: str, mask: Any, k: Tensor, last: str, width: int | None) ->
         check_shape(name, mask, f"B or 1, 1, T, {last}", [batch, 1, k.shape[2], width])
 
 
-def pooling_parameter(name: str, x: Any, k: Tensor) -> Tensor:
-    """Check `mu` or `phi`, and return it as the backends take it. `k` is already promoted."""
+def check_window(window_size: Any, chunk_size: Any) -> tuple[int, int]:
+    window = check_integer("window_size", window_size, 1, MAX_LENGTH)
+    chunk = check_integer("chunk_size", chunk_size, 1, MAX_CHUNK)
+    if window % chunk:
+        raise ValueError(f"window_size must be a multiple of chunk_size {chunk}, got {window}")
+    return window, chunk
+
+
+def check_parameter(name: str, x: Any, k: Tensor) -> Tensor:
+    """Check `mu` or `phi`, and return it as `[1, Hkv, 1, D]`."""
     heads, width = k.shape[1], k.shape[3]
     check_type(name, x, FLOAT, k.device)
     if x.dim() == 5:
         check_shape(name, x, "1, Hkv, 1, 1, D", [1, heads, 1, 1, width])
     else:
         check_shape(name, x, "Hkv, D", [heads, width])
-    return x.to(accumulator(k.dtype)).reshape(1, heads, 1, width)
+    return x.reshape(1, heads, 1, width)
+
+
+def pooling_parameter(name: str, x: Any, k: Tensor) -> Tensor:
+    """`check_parameter`, in the accumulator's type. `k` is already promoted."""
+    return check_parameter(name, x, k).to(accumulator(k.dtype))

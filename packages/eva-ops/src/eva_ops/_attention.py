@@ -6,17 +6,10 @@ import torch
 from torch import Tensor
 
 from eva_ops import _operators
-from eva_ops._arguments import MAX_CHUNK, check_qkv, pooling_parameter
+from eva_ops._arguments import check_qkv, check_window, pooling_parameter
 from eva_ops._documents import document_bounds
 from ops_common._backend import Backend, choose_backend
-from ops_common._checks import (
-    IDS,
-    MAX_LENGTH,
-    check_integer,
-    check_shape,
-    check_type,
-    resolve_scale,
-)
+from ops_common._checks import IDS, check_shape, check_type, resolve_scale
 from ops_common._dtypes import autocast, promote
 from ops_common._library import refuse_second_derivative
 from ops_common._sequences import check_cu_seqlens
@@ -99,10 +92,7 @@ def eva_attention(
     check_qkv(q, k, v)
     batch, _, length, width = q.shape
     scale = resolve_scale("scale", scale, width)
-    window = check_integer("window_size", window_size, 1, MAX_LENGTH)
-    chunk = check_integer("chunk_size", chunk_size, 1, MAX_CHUNK)
-    if window % chunk:
-        raise ValueError(f"window_size must be a multiple of chunk_size {chunk}, got {window}")
+    window, chunk = check_window(window_size, chunk_size)
     if doc_ids is not None and cu_seqlens is not None:
         raise ValueError("give either doc_ids or cu_seqlens, got both")
     if doc_ids is not None:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from eva_ops._cache import EvaCache
 from ops_common.testing import Example, Sizes
 
 # From this length on, examples use EvaByte's window and no dense masks, which grow as T².
@@ -87,4 +88,28 @@ def eva_attention(sizes: Sizes, dtype: torch.dtype) -> Example:
         output_axes=("bhtd",),
         gates=("mu", "phi"),
         scale="scale",
+    )
+
+
+def eva_decode(sizes: Sizes, dtype: torch.dtype) -> Example:
+    """A prompt, from which some tokens are left out."""
+    window, chunk = _window_and_chunk(sizes)
+    # A size past the limit is the op's to refuse.
+    key, value = min(sizes.key, 256), min(sizes.value, 256)
+    lengths = {"window_size": window, "chunk_size": chunk, "max_len": sizes.length + 1}
+    return Example(
+        {
+            **_qkv(sizes, dtype),
+            "mu": _parameter(sizes, dtype),
+            "phi": _parameter(sizes, dtype),
+            "cache": EvaCache(
+                sizes.batch, sizes.heads, key, value_dim=value, dtype=dtype, **lengths
+            ),
+            "attention_mask": torch.rand(sizes.batch, sizes.length) < 0.9,
+        },
+        axes=dict.fromkeys("qkv", "bhtd") | {"attention_mask": "bt"},
+        output_axes=("bhtd",),
+        gates=("mu", "phi"),
+        scale="scale",
+        updated=("cache",),
     )

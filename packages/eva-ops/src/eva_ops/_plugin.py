@@ -7,6 +7,7 @@ _SUMMARIES = {
     "eva_prep_kv": "Pool each chunk of keys and values into one EVA summary",
     "eva_agg": "Attend to a causal window and to the summaries of earlier windows",
     "eva_attention": "EVA attention as one fused op, with packed documents",
+    "eva_decode": "EVA attention with a cache, for prompts and generation",
 }
 
 

@@ -46,3 +46,36 @@ AGGREGATION = (
     "Tensor q, Tensor k, Tensor v, Tensor pooled_k, Tensor pooled_v, Tensor? window_mask, "
     "Tensor? chunk_mask, Tensor? bounds, float scale, SymInt window, SymInt chunk"
 )
+
+
+class Decoding(NamedTuple):
+    """The first three have the cache's type. `_cache` describes the last three tensors."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mu: Tensor
+    """`[1, Hkv, 1, D]` in any float type, like `phi`."""
+    phi: Tensor
+    counts: Tensor | None
+    """int32 `[B]`: each row's real tokens, if there is a mask."""
+    order: Tensor | None
+    """`[B, n]`: the real tokens and then the rest. It comes with `counts`, unless n is 1."""
+    keys: Tensor
+    values: Tensor
+    positions: Tensor
+    scale: float
+    window: int
+    chunk: int
+    max_len: int
+
+    @property
+    def summaries(self) -> int:
+        return self.keys.shape[2] - self.window - 1
+
+
+DECODING = (
+    "Tensor q, Tensor k, Tensor v, Tensor mu, Tensor phi, Tensor? counts, Tensor? order, "
+    "Tensor(a!) keys, Tensor(b!) values, Tensor(c!) positions, "
+    "float scale, SymInt window, SymInt chunk, SymInt max_len"
+)

@@ -4,6 +4,7 @@ They are slow, check nothing, and are meant to be called in float64.
 """
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -129,3 +130,25 @@ def eva_attention(
         values = torch.cat([v[b, :, local], pooled_v], 1)
         rows[b].append(_attend(q[b, :, i], keys, values, scale) if ids[b][i] else zeros[b, :, i])
     return _stack(rows, zeros)
+
+
+def eva_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mu: Tensor,
+    phi: Tensor,
+    cache: Any,
+    *,
+    scale: float | None = None,
+    attention_mask: Tensor | None = None,
+) -> Tensor:
+    """All the tokens since the cache was empty, in one call. Only its sizes are read."""
+    out = v.new_zeros(*q.shape[:3], v.shape[3])
+    for b in range(len(q)):
+        real = slice(None) if attention_mask is None else attention_mask[b].bool()
+        out[b : b + 1, :, real] = eva_attention(
+            q[b : b + 1, :, real], k[b : b + 1, :, real], v[b : b + 1, :, real], mu, phi,
+            window_size=cache.window_size, chunk_size=cache.chunk_size, scale=scale,
+        )  # fmt: skip
+    return out

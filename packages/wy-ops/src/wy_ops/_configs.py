@@ -11,6 +11,7 @@ Triton 3.6 compiled `represent` wrongly for an H100 at 32 columns and one stage.
 import dataclasses
 
 from ops_common._configs import Config, Table, Tier
+from ops_common._recurrence.step_configs import step_table
 
 
 def _scan(values: int, warps: int, stages: int, descriptors: bool = False) -> Config:
@@ -90,3 +91,5 @@ TABLE = Table(
     Tier(_ROOMY | _FLOAT32, shared_memory=160 * 1024),
     Tier(_TIGHT | _FLOAT32),
 )
+
+STEP_TABLE = step_table("wy")

@@ -1,44 +1,30 @@
 """`chunk_gated_delta_rule`."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from ops_common._backend import Backend, choose_backend
-from ops_common._checks import (
-    FLOAT,
-    check_flag,
-    check_head_size,
-    check_shape,
-    check_type,
-    resolve_scale,
-)
+from ops_common._checks import check_flag
 from ops_common._dtypes import autocast, distinct, promote
+from ops_common._gradients import needs_gradient
 from ops_common._recurrence.operator import check_sequences
 from ops_common._sequences import own_offsets
 from wy_ops import _operators
-from wy_ops._arguments import check_chunk_size, check_gate, check_kv
+from wy_ops._arguments import check_delta_rule
 from wy_ops._problems import DeltaRule
 from wy_ops._torch.activations import activated
 
 
-def _check_fused_gate(use_gate: bool, g: Any, A_log: Any, dt_bias: Any, v: Tensor) -> None:
-    for name, x in (("A_log", A_log), ("dt_bias", dt_bias)):
-        if x is not None:
-            check_type(name, x, FLOAT, v.device)
-            check_shape(name, x, "HV", [v.shape[2]])
-    for name, x in (("g", g), ("A_log", A_log)):
-        if use_gate and x is None:
-            raise ValueError(f"{name} must be a tensor with use_gate_in_kernel=True, got None")
-
-
-def _sigmoid_factor(beta: Tensor | None, use_sigmoid: bool, doubled: bool) -> int:
-    if doubled and not use_sigmoid:
-        raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True, got False")
-    if use_sigmoid and beta is None:
-        raise ValueError("beta must be a tensor with use_beta_sigmoid_in_kernel=True, got None")
-    return int(use_sigmoid) + int(doubled)
+def chunked(p: DeltaRule, with_final: bool, backend: str) -> tuple[Tensor, Tensor | None]:
+    """The op, on a checked problem that holds the caller's own tensors."""
+    v = autocast(p.v)
+    operands = promote(p.q, p.k, v)
+    chosen = choose_backend(backend, operands[0])
+    p = DeltaRule._make([*operands, *distinct(*p.optional), own_offsets(p.cu_seqlens, v), *p[9:]])
+    training = needs_gradient(p[:8])
+    if chosen == "torch":
+        p = activated(p)
+    out, final = _operators.delta_rule.apply(chosen, with_final, training, *p)
+    return out.to(v.dtype), final
 
 
 def chunk_gated_delta_rule(
@@ -94,42 +80,10 @@ def chunk_gated_delta_rule(
         `o [B, T, HV, V]` in `v`'s type, and the final state or None. The state is float32,
         or float64 for such inputs.
     """
-    check_type("q", q, FLOAT)
-    check_shape("q", q, "B, T, H, K", [None] * 4)
-    check_head_size("q", q)
-    check_type("k", k, FLOAT, q.device)
-    check_shape("k", k, "B, T, H, K", q.shape)
-    check_kv(k, v)
-    check_gate("g", g, v)
-    check_gate("beta", beta, v)
-    use_gate = check_flag("use_gate_in_kernel", use_gate_in_kernel)
-    _check_fused_gate(use_gate, g, A_log, dt_bias, v)
-    check_chunk_size(chunk_size)
-    if cp_context is not None:
-        raise ValueError(f"cp_context is not supported: it must be None, got {cp_context!r}")
-    with_final = check_flag("output_final_state", output_final_state)
-    v_first = check_flag("state_v_first", state_v_first)
-    v_first |= check_flag("transpose_state_layout", transpose_state_layout)
-    settings = (
-        resolve_scale("scale", scale, k.shape[3]),
-        _sigmoid_factor(
-            beta,
-            check_flag("use_beta_sigmoid_in_kernel", use_beta_sigmoid_in_kernel),
-            check_flag("allow_neg_eigval", allow_neg_eigval),
-        ),
-        check_flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel),
-        v_first,
+    p = check_delta_rule(
+        *(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens),
+        *(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel),
+        *(allow_neg_eigval, state_v_first, transpose_state_layout, chunk_size, cp_context),
     )
-    check_sequences(k, v, cu_seqlens, initial_state, v_first, "HV")
-
-    v = autocast(v)
-    operands = promote(q, k, v)
-    chosen = choose_backend(backend, operands[0])
-    optional = distinct(g, beta, *((A_log, dt_bias) if use_gate else (None, None)), initial_state)
-    fields: list[Any] = [*operands, *optional, own_offsets(cu_seqlens, v), *settings]
-    p = DeltaRule(*fields)
-    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in p[:8])
-    if chosen == "torch":
-        p = activated(p)
-    out, final = _operators.delta_rule.apply(chosen, with_final, training, *p)
-    return out.to(v.dtype), final
+    check_sequences(k, v, cu_seqlens, initial_state, p.v_first, "HV")
+    return chunked(p, check_flag("output_final_state", output_final_state), backend)

@@ -41,6 +41,9 @@ def chunk_gated_delta_rule(sizes: Sizes, dtype: torch.dtype) -> Example:
     )
 
 
+fused_recurrent_gated_delta_rule = chunk_gated_delta_rule
+
+
 def wy_prepare(sizes: Sizes, dtype: torch.dtype) -> Example:
     v, g, beta = _values_and_gates(sizes, dtype)
     k = torch.nn.functional.normalize(_keys(sizes, dtype), dim=-1)

@@ -5,6 +5,7 @@ from ops_common._exports import op_specs
 
 _SUMMARIES = {
     "chunk_gated_delta_rule": "The gated delta rule, for training and prefill",
+    "fused_recurrent_gated_delta_rule": "The gated delta rule, for decoding",
     "wy_prepare": "The WY representation of each chunk of a gated delta rule",
 }
 

@@ -49,6 +49,9 @@ def chunk_gated_delta_rule(
     return o, final if output_final_state else None
 
 
+fused_recurrent_gated_delta_rule = chunk_gated_delta_rule
+
+
 def wy_prepare(
     k: Tensor,
     v: Tensor,

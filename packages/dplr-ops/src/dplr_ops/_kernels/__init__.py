@@ -11,6 +11,7 @@ from dplr_ops._kernels.levels import prepare_hard
 from dplr_ops._kernels.operands import Operands, Scanned
 from dplr_ops._kernels.prepare import prepare
 from dplr_ops._kernels.scan import scan
+from dplr_ops._kernels.step import step as step
 from dplr_ops._problem import DeltaRule, Kept
 from ops_common._launch import aligned, staged
 from ops_common._recurrence.call import by_head, contiguous, values_first

@@ -11,9 +11,57 @@ from torch import Tensor
 
 from eva_ops._kernels.key_stream import locate_keys, plan_runs, visible_keys
 from eva_ops._kernels.operands import Operands
-from eva_ops._kernels.segments import SIZES, Row, place, segment_at, token_tiles
+from eva_ops._kernels.segments import SIZES, Row, Segment, place, segment_at, token_tiles
 from ops_common._launch import operand, pointer_operand
 from ops_common._tile import LOG2E, LOWEST, Value, load_tile, open_rows, store_tile
+
+
+@triton.jit
+def attend_tile(
+    q_tile: tl.tensor,
+    segment: Segment,
+    start: tl.tensor,
+    stop: tl.tensor,
+    tokens: Value,
+    pooled: Value,
+    masks: Value,
+    scale2: tl.tensor,
+    STREAMED: tl.constexpr,
+    V: tl.constexpr,
+    PRECISION: tl.constexpr,
+    NEGATIVE: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> Value:
+    """For queries `start` to `stop`: the weighted values, the peak score and the total weight."""
+    RESIDENT: tl.constexpr = q_tile.shape[0]
+    K: tl.constexpr = q_tile.shape[1]
+    DENSE: tl.constexpr = masks is not None
+    queries = start + tl.arange(0, RESIDENT)
+    weighted = tl.zeros([RESIDENT, V], tl.float32)
+    peak, total = tl.full([RESIDENT], LOWEST, tl.float32), tl.zeros([RESIDENT], tl.float32)
+    runs = plan_runs(segment, start, stop, TILE=STREAMED, DENSE=DENSE)
+    for EDGE in tl.static_range(1 if DENSE else 0, 2):
+        run = runs[EDGE]
+        for step in range(run.tiles):
+            keys, values, first, end = locate_keys(step, run, segment, tokens, pooled, STREAMED)
+            k_tile = load_tile(keys, first, end, STREAMED, K, CLEAR=False)
+            v_tile = load_tile(values, first, end, STREAMED, V, CLEAR=EDGE == 1 and PACKED)
+            scores = tl.dot(q_tile, k_tile.T, input_precision=PRECISION)
+            if EDGE:
+                visible = visible_keys(step, run, segment, queries, first, masks, STREAMED)
+                scores = tl.where(visible, scores * scale2, float("-inf"))
+                new_peak = tl.maximum(peak, tl.max(scores, 1))
+                p = tl.exp2(scores - new_peak[:, None])
+            else:
+                # Scaling after the maximum leaves one fused multiply-add for each score.
+                extreme = tl.min(scores, 1) if NEGATIVE else tl.max(scores, 1)
+                new_peak = tl.maximum(peak, extreme * scale2)
+                p = tl.exp2(scores * scale2 - new_peak[:, None])
+            fade = tl.exp2(peak - new_peak)
+            peak, total = new_peak, total * fade + tl.sum(p, 1)
+            weighted *= fade[:, None]
+            weighted = tl.dot(p.to(v_tile.dtype), v_tile, weighted, input_precision=PRECISION)
+    return weighted, peak, total
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -62,31 +110,10 @@ def _eva_forward(
         queries = start + tl.arange(0, RESIDENT)
         q_tile = load_tile(open_rows(q, batch, head), start, stop, RESIDENT, K, CLEAR=False)
 
-        weighted = tl.zeros([RESIDENT, V], tl.float32)
-        peak, total = tl.full([RESIDENT], LOWEST, tl.float32), tl.zeros([RESIDENT], tl.float32)
-        runs = plan_runs(segment, start, stop, TILE=STREAMED, DENSE=DENSE)
-        for EDGE in tl.static_range(1 if DENSE else 0, 2):
-            run = runs[EDGE]
-            for step in range(run.tiles):
-                keys, values, first, end = locate_keys(step, run, segment, tokens, pooled, STREAMED)
-                k_tile = load_tile(keys, first, end, STREAMED, K, CLEAR=False)
-                v_tile = load_tile(values, first, end, STREAMED, V, CLEAR=EDGE == 1 and PACKED)
-                scores = tl.dot(q_tile, k_tile.T, input_precision=PRECISION)
-                if EDGE:
-                    visible = visible_keys(step, run, segment, queries, first, masks, STREAMED)
-                    scores = tl.where(visible, scores * scale2, float("-inf"))
-                    new_peak = tl.maximum(peak, tl.max(scores, 1))
-                    p = tl.exp2(scores - new_peak[:, None])
-                else:
-                    # Scaling after the maximum leaves one fused multiply-add for each score.
-                    extreme = tl.min(scores, 1) if NEGATIVE else tl.max(scores, 1)
-                    new_peak = tl.maximum(peak, extreme * scale2)
-                    p = tl.exp2(scores * scale2 - new_peak[:, None])
-                fade = tl.exp2(peak - new_peak)
-                peak, total = new_peak, total * fade + tl.sum(p, 1)
-                weighted *= fade[:, None]
-                weighted = tl.dot(p.to(v_tile.dtype), v_tile, weighted, input_precision=PRECISION)
-
+        weighted, peak, total = attend_tile(
+            q_tile, segment, start, stop, tokens, pooled, masks, scale2,
+            STREAMED=STREAMED, V=V, PRECISION=PRECISION, NEGATIVE=NEGATIVE, PACKED=PACKED,
+        )  # fmt: skip
         blind = total == 0
         total = tl.where(blind, 1.0, total)
         store_tile(open_rows(out, batch, head), start, stop, weighted * (1 / total)[:, None])

@@ -40,13 +40,19 @@ class Saved(NamedTuple):
 
 
 @triton.jit
-def _start(CHUNKS: tl.constexpr, WIDTH: tl.constexpr) -> Value:
+def logits_of(k: tl.tensor, mu: tl.tensor, phi: tl.tensor, scale2: tl.tensor) -> Value:
+    """Those of α and ω, in base 2."""
+    return tl.sum(k * mu[None, :], 1) * LOG2E, tl.sum(k * (phi[None, :] - 0.5 * k), 1) * scale2
+
+
+@triton.jit
+def start_mean(CHUNKS: tl.constexpr, WIDTH: tl.constexpr) -> Value:
     peak = tl.full([CHUNKS], LOWEST, tl.float32)
     return tl.zeros([CHUNKS, WIDTH], tl.float32), peak, tl.zeros([CHUNKS], tl.float32)
 
 
 @triton.jit
-def _add(state: Value, x: tl.tensor, logit: tl.tensor, present: tl.tensor) -> Value:
+def add_to_mean(state: Value, x: tl.tensor, logit: tl.tensor, present: tl.tensor) -> Value:
     weighted, peak, total = state
     logit = tl.where(present, logit, float("-inf"))
     new_peak = tl.maximum(peak, logit)
@@ -55,7 +61,7 @@ def _add(state: Value, x: tl.tensor, logit: tl.tensor, present: tl.tensor) -> Va
 
 
 @triton.jit
-def _finish(state: Value) -> Value:
+def finish_mean(state: Value) -> Value:
     """The weighted mean, and the log₂ of its normaliser."""
     weighted, peak, total = state
     total = tl.where(total == 0, 1.0, total)
@@ -105,7 +111,7 @@ def _eva_pool(
     phi_row = load_row(open_rows(phi, 0, head), 0, K)
     matrix = batch.to(tl.int64) * heads + head
     scale2 = tl.cast(scale, tl.float32) * LOG2E
-    keys, values = _start(CHUNKS, K), _start(CHUNKS, V)
+    keys, values = start_mean(CHUNKS, K), start_mean(CHUNKS, V)
     for step in tl.range(chunk, num_stages=STAGES):
         token = first + step
         present = wanted & (token >= document.start) & (token < document.stop)
@@ -113,15 +119,14 @@ def _eva_pool(
             present &= tl.load(hidden + batch.to(tl.int64) * length + token, present, 1) == 0
         k_tile = gather_rows(k_rows, token, present, K).to(tl.float32)
         v_tile = gather_rows(v_rows, token, present, V).to(tl.float32)
-        key_logit = tl.sum(k_tile * mu_row[None, :], 1) * LOG2E
-        value_logit = tl.sum(k_tile * (phi_row[None, :] - 0.5 * k_tile), 1) * scale2
-        keys = _add(keys, k_tile, key_logit, present)
-        values = _add(values, v_tile, value_logit, present)
+        key_logit, value_logit = logits_of(k_tile, mu_row, phi_row, scale2)
+        keys = add_to_mean(keys, k_tile, key_logit, present)
+        values = add_to_mean(values, v_tile, value_logit, present)
         if saved is not None:
             _store_pairs(saved.logits, matrix * length + token, (key_logit, value_logit), present)
 
-    mean_k, key_log_total = _finish(keys)
-    mean_v, value_log_total = _finish(values)
+    mean_k, key_log_total = finish_mean(keys)
+    mean_v, value_log_total = finish_mean(values)
     store_tile(open_rows(pooled_k, batch, head), slot * CHUNKS, summaries, mean_k)
     store_tile(open_rows(pooled_v, batch, head), slot * CHUNKS, summaries, mean_v)
     if saved is not None:

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from eva_ops._problems import Aggregation, Pooling
 from eva_ops._torch import attention, pooling
+from eva_ops._torch.decoding import decode as decode
 from eva_ops._torch.quarantine import Quarantine
 
 

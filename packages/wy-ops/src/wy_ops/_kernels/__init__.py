@@ -17,6 +17,7 @@ from wy_ops._kernels.operands import Operands, allocate_copies, allocate_scratch
 from wy_ops._kernels.prepare import prepare
 from wy_ops._kernels.reverse_scan import reverse_scan
 from wy_ops._kernels.scan import find_states_at_cuts, rescan, scan
+from wy_ops._kernels.step import step as step
 from wy_ops._problems import DeltaRule, Prepared, Representation
 
 

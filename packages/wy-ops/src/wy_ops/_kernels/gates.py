@@ -34,7 +34,7 @@ _HEADS = 8
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
+def softplus(x: tl.tensor) -> tl.tensor:
     y = tl.exp(-tl.abs(x))
     series = y * (1 - y * (1 / 2 - y * (1 / 3 - y * (1 / 4 - y / 5))))
     return tl.where(x < 0, 0.0, x) + tl.where(y < 0.05, series, tl.log(1 + y))
@@ -82,7 +82,7 @@ def _wy_gates(
         decay = tl.load(g + place, mask=real, other=0).to(tl.float32)
         if A_log is not None:
             raw, rate = _raw_gate(decay, A_log, dt_bias, head, heads)
-            decay = tl.where(real, rate * _softplus(raw), 0.0)
+            decay = tl.where(real, rate * softplus(raw), 0.0)
         decay = tl.where(decay < _FLOOR, _FLOOR, decay) * LOG2E
     # Multiples of 1/256 add up with no rounding, and the rest is small.
     coarse = tl.floor(decay * 256 + 0.5) / 256
@@ -147,7 +147,7 @@ def _wy_grad_gates(
         decay = tl.load(g + place, mask=real, other=0).to(tl.float32)
         if A_log is not None:
             raw, rate = _raw_gate(decay, A_log, dt_bias, head, heads)
-            decay = rate * _softplus(raw)
+            decay = rate * softplus(raw)
         dead = ~real | (decay < _FLOOR)
         if A_log is not None:
             parts += (slot.to(tl.int64) * heads + head) * 2

@@ -1,0 +1,45 @@
+"""Joining results that were computed outside autograd to its graph."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ops_common._dtypes import distinct
+
+
+def needs_gradient(tensors: Iterable[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors)
+
+
+class _Borrowed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, twin: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
+def with_gradient_of(values: Tensor, twin: Tensor) -> Tensor:
+    """`values`, differentiated as `twin`, which is the same function computed in another way."""
+    return _Borrowed.apply(values, twin)
+
+
+class _Refused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, reason: str, values: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.reason = reason
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise NotImplementedError(ctx.reason)
+
+
+def without_gradient(values: Tensor, inputs: Iterable[Tensor | None], reason: str) -> Tensor:
+    """`values`, with a backward that raises rather than leave `inputs` silently untrained."""
+    wanting = [x for x in inputs if needs_gradient([x])]
+    return _Refused.apply(reason, values, *distinct(*wanting)) if wanting else values

@@ -1,0 +1,30 @@
+"""One token of the DPLR delta rule, with its decay's activation, for `walk`.
+
+S ← diag(e^g) S + b (aᵀS) + k vᵀ      o = Sᵀq
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dplr_ops._configs import STEP_TABLE
+from dplr_ops._kernels.decay import log_decay
+from dplr_ops._problem import DeltaRule
+from ops_common._recurrence.walk import decayed, walk
+from ops_common._tile import Value
+
+
+@triton.jit
+def _advance(state: tl.tensor, token: Value, DECAY: tl.constexpr) -> Value:
+    q, k, _, a, b, w = [x[None, :] for x in token]
+    recalled = tl.sum(state * a, 1)
+    state = decayed(state, log_decay(w, 1, DECAY))
+    state += token[2][:, None] * k + recalled[:, None] * b
+    return tl.sum(state * q, 1), state
+
+
+def step(p: DeltaRule, out: Tensor, final: Tensor | None, indices: Any, accepted: Any) -> None:
+    config = STEP_TABLE.lookup("dplr.step_v_first" if p.v_first else "dplr.step", 4, p.k.shape[3])
+    walk(p, out, final, indices, accepted, config, _advance, p.decay)

@@ -1,0 +1,28 @@
+"""Where a row stands. `absorb` notes it, so that the call's last kernel is free to move it on."""
+
+import triton
+import triton.language as tl
+
+from ops_common._tile import Value
+
+
+@triton.jit
+def read_progress(progress: tl.tensor, batch: tl.tensor) -> Value:
+    """The row's position before this call, and its real tokens in it."""
+    return tl.load(progress + batch * 2), tl.load(progress + batch * 2 + 1)
+
+
+@triton.jit
+def given_place(
+    order: Value, batch: tl.tensor, length: tl.tensor, token: tl.tensor, valid: tl.tensor
+) -> tl.tensor:
+    """Where these tokens are in the caller's tensors."""
+    if order is not None:
+        token = tl.load(order + batch.to(tl.int64) * length + token, mask=valid, other=0)
+    return token
+
+
+@triton.jit
+def window_row(position: tl.tensor, window: tl.tensor) -> tl.tensor:
+    """The cache's row for the token at this position."""
+    return window - 1 - position % window

@@ -1,0 +1,111 @@
+"""Attention for many new tokens: the training kernel's loop, from any position.
+
+The cache's range of rows stands where the summaries do in training. For the call's first window it
+holds the earlier tokens too.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eva_ops._configs import TABLE
+from eva_ops._kernels.decode.progress import given_place, read_progress
+from eva_ops._kernels.forward import attend_tile
+from eva_ops._kernels.operands import streamed
+from eva_ops._kernels.segments import Document, Segment, count_slots, place
+from eva_ops._problems import Decoding
+from ops_common._launch import dot_precision, operand, pointer_operand
+from ops_common._replay import launch
+from ops_common._sizes import block_width
+from ops_common._tile import LOG2E, Value, gather_rows, load_tile, open_rows, scatter_rows
+
+
+@triton.jit(do_not_specialize=("slots", "heads", "length", "chunk"))
+def _eva_prompt(
+    q: Value,
+    k: Value,
+    v: Value,
+    keys: Value,
+    values: Value,
+    out: Value,
+    order: Value,
+    progress: tl.tensor,
+    scale: tl.float32,
+    slots: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    length: tl.tensor,
+    window: tl.tensor,
+    chunk: tl.tensor,
+    RESIDENT: tl.constexpr,
+    STREAMED: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    PRECISION: tl.constexpr,
+    NEGATIVE: tl.constexpr,
+) -> None:
+    batch, head, slot = place(slots, heads)
+    position, count = read_progress(progress, batch)
+    begun, per_window = position % window, tl.cdiv(window, RESIDENT)
+    # Late queries start first. The tiles that the first window lacks are numbered too.
+    lacking = per_window - tl.cdiv(window - begun, RESIDENT)
+    tile = slots - 1 - slot + lacking
+    passed = tile // per_window
+    edge = passed * window - begun
+    first = tl.maximum(edge, 0)
+    start = first + (tile % per_window - tl.where(passed == 0, lacking, 0)) * RESIDENT
+    stop = tl.minimum(tl.minimum(start + RESIDENT, edge + window), length)
+
+    if start < stop:
+        real = start < count
+        low = window - (first - edge)
+        high = tl.where(real, window + (position + edge) // chunk, low)
+        end = tl.minimum(edge + window, count)
+        segment = Segment(first, end, low, high, Document(first, end, first, real))
+        queries = start + tl.arange(0, RESIDENT)
+        row = given_place(order, batch, length, queries, queries < stop)
+        if order is None:
+            q_tile = load_tile(open_rows(q, batch, head), start, stop, RESIDENT, K, CLEAR=False)
+        else:
+            q_tile = gather_rows(open_rows(q, batch, head), row, queries < stop, K)
+        kv_head = head // group
+        tokens = open_rows(k, batch, kv_head), open_rows(v, batch, kv_head)
+        cached = open_rows(keys, batch, kv_head), open_rows(values, batch, kv_head)
+        weighted, _, total = attend_tile(
+            q_tile, segment, start, tl.minimum(stop, count), tokens, cached, None,
+            tl.cast(scale, tl.float32) * LOG2E,
+            STREAMED=STREAMED, V=V, PRECISION=PRECISION, NEGATIVE=NEGATIVE, PACKED=True,
+        )  # fmt: skip
+        result = weighted * (1 / tl.where(total == 0, 1.0, total))[:, None]
+        result = tl.where((queries < count)[:, None], result, 0.0)
+        scatter_rows(open_rows(out, batch, head), row, queries < stop, result)
+
+
+def attend_prompt(p: Decoding, progress: Tensor, out: Tensor) -> None:
+    batch, heads, length, key = p.q.shape
+    config = TABLE.lookup("eva.forward", p.q.itemsize, max(key, p.v.shape[3]))
+    # Starting inside a window can take one more.
+    slots = count_slots(length, p.window, config.resident, packed=False) + 1
+    launch(
+        _eva_prompt,
+        (slots * batch * heads,),
+        operand(p.q, config.resident, config.descriptors and p.order is None),
+        *streamed(config, p.k, p.v, p.keys, p.values),
+        pointer_operand(out),
+        p.order,
+        progress,
+        p.scale,
+        slots=slots,
+        heads=heads,
+        group=heads // p.k.shape[1],
+        length=length,
+        window=p.window,
+        chunk=p.chunk,
+        RESIDENT=config.resident,
+        STREAMED=config.streamed,
+        K=block_width(key),
+        V=block_width(p.v.shape[3]),
+        PRECISION=dot_precision(p.q.dtype),
+        NEGATIVE=p.scale < 0,
+        **config.options,
+    )

@@ -1,0 +1,179 @@
+"""Attention for a few new tokens, which is bound by reading the cache.
+
+A program takes 16 pairs of a token and a query head that share a key head, and one *split* of the
+cached rows, so that a small batch still fills the GPU. This is Flash-Decoding. A second kernel
+merges the splits in a fixed order, and appends the tokens.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eva_ops._configs import STEP_TABLE
+from eva_ops._kernels.decode.append import TILE, append_operands, append_tile
+from eva_ops._kernels.decode.progress import given_place, read_progress
+from eva_ops._kernels.segments import place
+from eva_ops._problems import Decoding
+from ops_common._device import current_device
+from ops_common._launch import dot_precision, pointer_operand
+from ops_common._replay import launch
+from ops_common._sizes import ALIGNMENT, block_width, cdiv
+from ops_common._tile import LOG2E, LOWEST, Value, load_tile, open_rows
+
+FEW = TILE.value
+_PAIRS = tl.constexpr(16)
+_MOST_SPLITS = tl.constexpr(32)
+# A part is a row of weighted values, followed by their peak score and total weight.
+_TAIL = tl.constexpr(ALIGNMENT)
+_PROGRAMS_A_PROCESSOR = 8
+_LEAST_ROWS_A_SPLIT = 64
+
+
+@triton.jit
+def _add_keys(
+    state: Value, q: tl.tensor, k: tl.tensor, v: tl.tensor, seen: tl.tensor, scale2: tl.tensor,
+    PRECISION: tl.constexpr,
+) -> Value:  # fmt: skip
+    weighted, peak, total = state
+    scores = tl.where(seen, tl.dot(q, k.T, input_precision=PRECISION) * scale2, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    p, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    weighted = tl.dot(p.to(v.dtype), v, weighted * fade[:, None], input_precision=PRECISION)
+    return weighted, new_peak, total * fade + tl.sum(p, 1)
+
+
+@triton.jit(do_not_specialize=("tiles", "splits", "heads", "group", "length", "window", "chunk"))
+def _eva_step(
+    q: Value,
+    k: Value,
+    v: Value,
+    keys: Value,
+    values: Value,
+    parts: tl.tensor,
+    order: Value,
+    progress: tl.tensor,
+    scale: tl.float32,
+    tiles: tl.tensor,
+    splits: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    length: tl.tensor,
+    window: tl.tensor,
+    chunk: tl.tensor,
+    STREAMED: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    batch, kv_head, slot = place(tiles * splits, heads)
+    split, pair = slot // tiles, slot % tiles * _PAIRS + tl.arange(0, _PAIRS)
+    token, head = pair // group, kv_head * group + pair % group
+    position, count = read_progress(progress, batch)
+    scale2 = tl.cast(scale, tl.float32) * LOG2E
+
+    base, per_batch, per_head, per_row, width = q
+    row = given_place(order, batch, length, token, token < count).to(tl.int64)
+    base += batch.to(tl.int64) * per_batch + head.to(tl.int64) * per_head + row * per_row
+    columns = tl.arange(0, K)[None, :]
+    q_tile = tl.load(base[:, None] + columns, (token < count)[:, None] & (columns < width), other=0)
+
+    # Each pair's window starts at token `edge`, and it sees the cache's rows `low` to `high`.
+    edge = (position + token) // window * window - position
+    low, high = window + tl.minimum(edge, 0), window + (position + edge) // chunk
+    start = window - position % window
+    stop = tl.where(count > 0, window + (position + count - 1) // window * window // chunk, start)
+    steps = tl.cdiv(stop - start, STREAMED)
+
+    peak = tl.full([_PAIRS], LOWEST, tl.float32)
+    state = tl.zeros([_PAIRS, V], tl.float32), peak, tl.zeros([_PAIRS], tl.float32)
+    if split == 0:
+        new = tl.arange(0, TILE)[None, :]
+        new_k = load_tile(open_rows(k, batch, kv_head), 0, count, TILE, K)
+        new_v = load_tile(open_rows(v, batch, kv_head), 0, count, TILE, V)
+        causal = (new >= edge[:, None]) & (new <= token[:, None])
+        state = _add_keys(state, q_tile, new_k, new_v, causal, scale2, PRECISION)
+    cached_k, cached_v = open_rows(keys, batch, kv_head), open_rows(values, batch, kv_head)
+    for step in range(steps * split // splits, steps * (split + 1) // splits):
+        first = start + step * STREAMED
+        k_tile = load_tile(cached_k, first, stop, STREAMED, K)
+        v_tile = load_tile(cached_v, first, stop, STREAMED, V)
+        index = first + tl.arange(0, STREAMED)[None, :]
+        seen = (index >= low[:, None]) & (index < high[:, None])
+        state = _add_keys(state, q_tile, k_tile, v_tile, seen, scale2, PRECISION)
+
+    query = (batch.to(tl.int64) * heads * group + head) * length + token
+    parts += (query * splits + split) * (V + _TAIL)
+    tl.store(parts[:, None] + tl.arange(0, V)[None, :], state[0], mask=(token < count)[:, None])
+    tl.store(parts + V, state[1], mask=token < count)
+    tl.store(parts + V + 1, state[2], mask=token < count)
+
+
+@triton.jit(do_not_specialize=("splits", "heads", "group", "length", "window"))
+def _eva_merge(
+    parts: tl.tensor,
+    out: Value,
+    order: Value,
+    appended: Value,
+    splits: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    length: tl.tensor,
+    window: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    batch, head, token = place(length, heads)
+    _, count = read_progress(appended[5], batch)
+    split, columns = tl.arange(0, _MOST_SPLITS), tl.arange(0, V)
+    parts += (tl.program_id(0).to(tl.int64) * splits + split) * (V + _TAIL)
+    written = (split < splits) & (token < count)
+    weighted = tl.load(parts[:, None] + columns[None, :], mask=written[:, None], other=0)
+    peak = tl.load(parts + V, mask=written, other=LOWEST)
+    fade = tl.exp2(peak - tl.max(peak))
+    total = tl.sum(tl.load(parts + V + 1, mask=written, other=0) * fade)
+    result = tl.sum(weighted * fade[:, None], 0) / tl.where(total == 0, 1.0, total)
+    rows = open_rows(out, batch, head)
+    row = given_place(order, batch, length, token, token < length)
+    tl.store(rows.base + row * rows.stride + columns, result, mask=columns < rows.width)
+    if (token == 0) & (head % group == 0):
+        append_tile(appended, batch, head // group, token, window, K, V)
+
+
+def _tiles(p: Decoding) -> int:
+    return cdiv(p.q.shape[1] // p.k.shape[1] * p.q.shape[2], _PAIRS.value)
+
+
+def allocate_parts(p: Decoding) -> Tensor:
+    """`[B, H, n, splits, …]`. The splits follow from shapes alone, so a graph can be replayed."""
+    programs = p.k.shape[0] * p.k.shape[1] * _tiles(p)
+    wanted = cdiv(_PROGRAMS_A_PROCESSOR * current_device().processors, programs)
+    splits = min(wanted, cdiv(p.keys.shape[2], _LEAST_ROWS_A_SPLIT), _MOST_SPLITS.value)
+    width = block_width(p.v.shape[3]) + _TAIL.value
+    return p.q.new_empty(*p.q.shape[:3], splits, width, dtype=torch.float32)
+
+
+def attend_few(p: Decoding, progress: Tensor, parts: Tensor, out: Tensor) -> None:
+    batch, heads, length, splits, _ = parts.shape
+    kv_heads, key, value = p.k.shape[1], p.k.shape[3], p.v.shape[3]
+    config = STEP_TABLE.lookup("eva.step", p.q.itemsize, max(key, value))
+    sizes = {"splits": splits, "group": heads // kv_heads, "length": length, "window": p.window}
+    sizes |= {"K": block_width(key), "V": block_width(value)}
+    launch(
+        _eva_step,
+        (batch * kv_heads * _tiles(p) * splits,),
+        *map(pointer_operand, (p.q, p.k, p.v, p.keys, p.values)),
+        parts,
+        p.order,
+        progress,
+        p.scale,
+        tiles=_tiles(p),
+        heads=kv_heads,
+        chunk=p.chunk,
+        STREAMED=config.streamed,
+        PRECISION=dot_precision(p.q.dtype),
+        **sizes,
+        **config.options,
+    )
+    tensors = parts, pointer_operand(out), p.order, append_operands(p, progress)
+    launch(_eva_merge, (batch * heads * length,), *tensors, heads=heads, **sizes)

@@ -1,0 +1,358 @@
+"""`eva_decode` and its cache. The contract suite covers a single prompt."""
+
+import copy
+import itertools
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from eva_ops import EvaCache, _reference, eva_attention, eva_decode
+from eva_ops._configs import TABLE
+from eva_ops._problems import Decoding
+from ops_common._backend import load_backend
+from ops_common.testing._accuracy import TOLERANCES, relative_error
+from ops_common.testing._offline import CARDS, compiling_for, defects, offline_cases
+
+
+class Stream:
+    """Tokens for a cache to take a piece at a time."""
+
+    def __init__(
+        self, device, backend, length, dtype=torch.float32, batch=2, heads=1, group=2, key=24,
+        value=40, window=12, chunk=4, max_len=None, seed=0,
+    ):  # fmt: skip
+        generator = torch.Generator().manual_seed(seed)
+
+        def normal(*shape):
+            return torch.randn(shape, generator=generator).to(device, dtype)
+
+        self.q = normal(batch, length, heads * group, key).transpose(1, 2)
+        self.k, self.v = normal(batch, heads, length, key), normal(batch, heads, length, value)
+        self.parameters = normal(heads, key) * key**-0.5, normal(heads, key) * key**-0.5
+        self.backend, self.mask = backend, None
+        self.sizes = {"window_size": window, "chunk_size": chunk}
+        self.cache = EvaCache(
+            batch, heads, key, value_dim=value, max_len=max_len or length, dtype=dtype,
+            device=device, **self.sizes,
+        )  # fmt: skip
+
+    def hide(self, mask):
+        """Skipped tokens hold NaN."""
+        self.mask = mask.to(self.q.device)
+        for x in self.q, self.k, self.v:
+            x.masked_fill_(~self.mask[:, None, :, None], torch.nan)
+
+    def piece(self, start, stop):
+        return [x[:, :, start:stop] for x in (self.q, self.k, self.v)]
+
+    def feed(self, *cuts, function=eva_decode):
+        return torch.cat(
+            [
+                function(
+                    *self.piece(a, b), *self.parameters, self.cache, backend=self.backend,
+                    attention_mask=None if self.mask is None else self.mask[:, a:b],
+                )
+                for a, b in itertools.pairwise(cuts)
+            ],
+            2,
+        )  # fmt: skip
+
+    def expected(self):
+        wide = [x.cpu().double() for x in (self.q, self.k, self.v, *self.parameters)]
+        mask = None if self.mask is None else self.mask.cpu()
+        return _reference.eva_decode(*wide, self.cache, attention_mask=mask)
+
+    def check(self, out, expected=None):
+        """Each token on its own too, since one wrong token is lost in a long sequence."""
+        expected = self.expected() if expected is None else expected
+        tolerance = TOLERANCES[self.q.dtype][0]
+        assert relative_error(out, expected) < tolerance
+        errors = (out.to(expected) - expected).norm(dim=3)
+        assert (errors <= 3 * tolerance * expected.norm(dim=3)).all()
+
+
+@pytest.fixture
+def stream(device, backend):
+    return lambda length, **options: Stream(device, backend, length, **options)
+
+
+def test_prefill_then_decode_equals_one_long_call(stream, dtype):
+    x = stream(72, dtype=dtype)
+    x.check(x.feed(0, 21, 22, 23, 24, 25, 25, 39, 70, 71, 72))
+    assert x.cache.positions.tolist() == [72, 72]
+
+
+@given(data=st.data())
+def test_any_pieces_masks_and_windows(device, backend, data):
+    chunk = data.draw(st.sampled_from([1, 3, 8]))
+    window = chunk * data.draw(st.sampled_from([1, 2, 5, 11]))
+    cuts = [
+        0,
+        *itertools.accumulate(data.draw(st.lists(st.integers(1, 40), min_size=2, max_size=4))),
+    ]
+    x = Stream(device, backend, cuts[-1], group=1, window=window, chunk=chunk)
+    if share := data.draw(st.sampled_from([0, 0.3, 0.8])):
+        x.hide(torch.rand(2, cuts[-1], generator=torch.Generator().manual_seed(0)) > share)
+    x.check(x.feed(*cuts))
+
+
+def test_left_padding_and_idle_rows(stream):
+    x = stream(48, batch=3, dtype=torch.bfloat16)
+    mask = torch.arange(48) >= torch.tensor([[0], [29], [41]])
+    mask[0, 42] = False
+    x.hide(mask)
+    x.check(x.feed(0, 40, 41, 42, 43, 48))
+    assert x.cache.positions.tolist() == [47, 19, 7]
+
+
+def test_many_query_heads_and_splits(stream):
+    x = stream(150, batch=1, heads=2, group=5, window=70, chunk=1)
+    x.check(x.feed(0, 133, 134, 145, 150))
+
+
+def test_a_window_longer_than_the_cache(stream):
+    x = stream(21, window=2**24)
+    x.check(x.feed(0, 19, 20, 21))
+    assert x.cache.nbytes < 2**15
+
+
+@pytest.mark.parametrize("rows", [1, [1], torch.tensor([1]), torch.tensor([False, True])], ids=str)
+def test_a_reset_row_starts_afresh_and_the_other_goes_on(stream, rows):
+    x = stream(50, group=1)
+    expected = x.expected()
+    x.k[1, :, :28] = x.v[1, :, :28] = torch.nan
+    x.feed(0, 28)
+    x.cache.reset(rows)
+    assert x.cache.positions.tolist() == [28, 0]
+    expected[1:, :, 28:] = eva_attention(
+        *(t[1:].cpu().double() for t in x.piece(28, 50)),
+        *(t.cpu() for t in x.parameters),
+        **x.sizes,
+    )
+    x.check(x.feed(28, 29, 49, 50), expected[:, :, 28:])
+
+
+def test_a_reset_cache_repeats_itself(stream):
+    x = stream(20, batch=1)
+    first = x.feed(0, 19, 20)
+    x.cache.reset()
+    assert torch.equal(x.feed(0, 19, 20), first)
+
+
+def test_reordered_rows_carry_their_history(stream):
+    x = stream(33, batch=3, group=1)
+    x.hide(torch.arange(33) >= torch.tensor([[0], [5], [13]]))
+    x.feed(0, 30)
+    address = x.cache._keys.data_ptr()
+    x.cache.reorder([2, 0, 0])
+    for t in x.q, x.k, x.v:
+        t[:, :, :30] = t[[2, 0, 0], :, :30]
+    x.mask = x.mask[[2, 0, 0]]
+    x.check(x.feed(30, 33), x.expected()[:, :, 30:])
+    assert x.cache._keys.data_ptr() == address
+
+
+def contents(cache):
+    return [x.clone() for x in (cache._keys[:, :, :-1], cache._values[:, :, :-1], cache.positions)]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_running_past_max_len_is_refused_and_changes_nothing(stream, masked, device):
+    if masked and device != "cpu":
+        pytest.skip("on a GPU this is a device assertion")
+    x = stream(30, max_len=24)
+    x.mask = torch.ones(2, 30, dtype=torch.bool) if masked else None
+    x.feed(0, 22)
+    before = contents(x.cache)
+    with pytest.raises(ValueError, match=r"max_len of 24, got .*25"):
+        x.feed(22, 25)
+    torch.testing.assert_close(contents(x.cache), before, rtol=0, atol=0)
+    x.check(x.feed(22, 24), x.expected()[:, :, 22:24])
+
+
+@pytest.mark.parametrize("length", [3, 40])
+def test_the_backends_write_nothing_for_a_row_that_overruns(backend, length, monkeypatch):
+    """What a GPU does while its assertion is on the way."""
+    if torch.cuda.is_available():
+        pytest.skip("the assertion would end the process")
+    monkeypatch.setattr(torch, "_assert_async", lambda *args: None)
+    monkeypatch.setattr("triton.language.device_assert", lambda *args: None)
+    x = Stream("cpu", backend, 70, batch=1, key=16, value=16, max_len=24)
+    x.feed(0, 22)
+    before, cache = contents(x.cache), x.cache
+    tensors = *x.piece(22, 22 + length), *(t[None, :, None] for t in x.parameters), None, None
+    out = torch.empty(1, 2, length, 16)
+    problem = Decoding(*tensors, cache._keys, cache._values, cache._positions, 1.0, 12, 4, 24)
+    load_backend("eva_ops", backend, out).decode(out, problem)
+    torch.testing.assert_close(contents(cache), before, rtol=0, atol=0)
+    assert not out.any()
+
+
+OVERRUN = """
+import sys, torch, eva_ops
+x, mask = torch.ones(1, 1, 9, 16, device="cuda"), torch.ones(1, 9, device="cuda").bool()
+cache = eva_ops.EvaCache(1, 1, 16, window_size=4, chunk_size=2, max_len=8, device="cuda")
+eva_ops.eva_decode(x, x, x, x[0, :, 0], x[0, :, 0], cache, attention_mask=mask, backend=sys.argv[1])
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+def test_an_overrun_that_the_host_cannot_see_trips_a_device_assertion(backend):
+    result = subprocess.run(
+        [sys.executable, "-c", OVERRUN, backend], capture_output=True, text=True
+    )
+    assert result.returncode != 0
+    assert "within the cache's max_len" in result.stdout + result.stderr
+
+
+def test_a_wider_cache_and_autocast(stream, device):
+    x = stream(20)
+    with torch.autocast(device, torch.bfloat16):
+        out = x.feed(0, 19, 20)
+    x.q, x.k, x.v = (t.bfloat16() for t in (x.q, x.k, x.v))
+    assert out.dtype == torch.bfloat16
+    x.check(out)
+
+
+def test_a_backward_is_refused(stream):
+    x = stream(3)
+    x.parameters[0].requires_grad_()
+    out = x.feed(0, 3)
+    assert not x.cache._keys.requires_grad
+    with pytest.raises(NotImplementedError, match="eva_attention"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_it_compiles_whole(stream, device, masked):
+    torch.compiler.reset()
+    x = stream(26, batch=1)
+    if masked:
+        x.hide(torch.arange(26)[None] > 2)
+    compiler = "aot_eager" if device == "cpu" else "inductor"
+    function = torch.compile(eva_decode, fullgraph=True, dynamic=True, backend=compiler)
+    x.check(x.feed(0, 22, 23, 24, 25, 26, function=function))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 3, 20])
+def test_a_cuda_graph_replays_across_windows_and_resets(stream, tokens):
+    torch.use_deterministic_algorithms(False)
+    x = stream(120, dtype=torch.bfloat16, window=16)
+    x.hide(torch.arange(120) >= torch.tensor([[0], [7]]))
+    inputs, mask = [t.clone() for t in x.piece(0, tokens)], x.mask[:, :tokens].clone()
+    options = {"attention_mask": mask, "backend": x.backend}
+    eva_decode(*inputs, *x.parameters, copy.deepcopy(x.cache), **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = eva_decode(*inputs, *x.parameters, x.cache, **options)
+    for _ in range(2):
+        x.cache.reset()
+        outputs = []
+        for start in range(0, 120, tokens):
+            torch._foreach_copy_(inputs, x.piece(start, start + tokens))
+            mask.copy_(x.mask[:, start : start + tokens])
+            graph.replay()
+            outputs.append(out.clone())
+        x.check(torch.cat(outputs, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("masked", [False, True])
+def test_evabytes_window_on_this_gpu(dtype, width, masked):
+    """Against the PyTorch backend in float64, which the other tests tie to the reference."""
+    sizes = {"heads": 3, "key": width, "value": width, "window": 2048, "chunk": 16}
+    x = Stream("cuda", "triton", 6200, dtype, **sizes)
+    if masked:
+        x.hide((torch.arange(6200) >= torch.tensor([[0], [777]])) & (torch.arange(6200) % 999 != 5))
+    tensors = [t.double() for t in (x.q, x.k, x.v, *x.parameters)]
+    cache = EvaCache(2, 3, width, max_len=6200, dtype=torch.float64, device="cuda", **x.sizes)
+    cuts = 0, 2500, *range(4080, 4110), 6140, 6156, 6200
+    out = x.feed(*cuts)
+    x.check(out, eva_decode(*tensors, cache, attention_mask=x.mask, backend="torch"))
+    x.cache.reset()
+    assert torch.equal(x.feed(*cuts), out)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("masked", [False, True])
+def test_small_ragged_case(masked):
+    """For compute-sanitizer."""
+    x = Stream("cuda", "triton", 333, torch.bfloat16, key=100, value=100, window=144)
+    if masked:
+        x.hide(torch.arange(333) >= torch.tensor([[0], [77]]))
+    x.check(x.feed(0, 140, 141, 150, 332, 333))
+
+
+OFFLINE = offline_cases(TABLE, ["plain", "masked"])
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("card", "itemsize", "width", "variant"), OFFLINE.values(), ids=OFFLINE)
+def test_compiles_within_shared_memory(card, itemsize, width, variant):
+    dtype = {2: torch.bfloat16, 4: torch.float32}[itemsize]
+    x = Stream("cpu", "triton", 50, dtype, key=width, value=width, window=32)
+    x.mask = torch.ones(2, 50, dtype=torch.bool) if variant == "masked" else None
+    with compiling_for(card) as kernels:
+        x.feed(0, 48, 50)
+    assert len({kernel.name for kernel in kernels}) == 5
+    assert defects(kernels, card) == []
+
+
+@pytest.mark.offline
+def test_new_lengths_compile_no_new_kernels():
+    x = Stream("cpu", "triton", 5000, torch.bfloat16)
+
+    def kernels_for(*lengths):
+        with compiling_for(CARDS[2]) as kernels:
+            for length in lengths:
+                x.cache.reset()
+                x.feed(0, length)
+        return {kernel.hash for kernel in kernels}
+
+    assert kernels_for(1, 100) == kernels_for(2, 15, 16, 17, 48, 128, *range(131, 5000, 333))
+
+
+SIZES = {"window_size": 8, "chunk_size": 4, "max_len": 20}
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: EvaCache(2, 1, 300, **SIZES), ValueError, "head_dim .* 300"),
+        (lambda: EvaCache(2.0, 1, 16, **SIZES), TypeError, "batch .* 2.0"),
+        (lambda: EvaCache(2, 1, 16, **SIZES | {"chunk_size": 3}), ValueError, "multiple"),
+        (lambda: EvaCache(2, 1, 16, **SIZES | {"max_len": 0}), ValueError, "max_len .* 0"),
+        (lambda: EvaCache(2, 1, 16, **SIZES, dtype=torch.int8), TypeError, "dtype .*int8"),
+        (lambda: EvaCache(2, 1, 16, **SIZES).reset(2), ValueError, r"rows .* 0 to 1, got \[2\]"),
+        (lambda: EvaCache(2, 1, 16, **SIZES).reset([0.5]), TypeError, "rows .*float"),
+        (lambda: EvaCache(2, 1, 16, **SIZES).reset([True]), ValueError, "rows .* shape"),
+        (lambda: EvaCache(2, 1, 16, **SIZES).reorder([0]), ValueError, "indices .* shape"),
+        (lambda: EvaCache(2, 1, 16, **SIZES).reorder([0, -1]), ValueError, "indices .*-1"),
+    ],
+)
+def test_bad_arguments_to_a_cache(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+@pytest.mark.parametrize(
+    ("cache", "error", "message"),
+    [
+        (None, TypeError, "cache must be an EvaCache"),
+        (EvaCache(3, 1, 16, **SIZES), ValueError, r"k must .*cache's.*\[3, 1"),
+        (EvaCache(2, 1, 16, value_dim=8, **SIZES), ValueError, r"v must .*cache's.*8\]"),
+        (EvaCache(2, 1, 16, **SIZES, dtype=torch.bfloat16), TypeError, "float32, got .*bfloat16"),
+        (EvaCache(2, 1, 16, **SIZES, device="meta"), ValueError, "cache must be on cpu"),
+    ],
+)
+def test_a_cache_that_does_not_fit(cache, error, message):
+    x = torch.ones(2, 1, 3, 16)
+    with pytest.raises(error, match=message):
+        eva_decode(x, x, x, x[0, :, 0], x[0, :, 0], cache)

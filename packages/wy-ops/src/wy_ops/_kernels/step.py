@@ -1,0 +1,46 @@
+"""One token of the gated delta rule, with its gates and norms, for `walk`.
+
+S ← e^g S      S ← S + β k (v − Sᵀk)ᵀ      o = Sᵀq
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ops_common._recurrence.walk import decayed, walk
+from ops_common._tile import Value
+from wy_ops._configs import STEP_TABLE
+from wy_ops._kernels.gates import softplus
+from wy_ops._problems import DeltaRule
+
+# The bits of OPTIONS.
+_GATED, _RAW_GATE, _BETA, _SIGMOID, _DOUBLED, _L2NORM = (tl.constexpr(2**i) for i in range(6))
+
+
+@triton.jit
+def _advance(state: tl.tensor, token: Value, OPTIONS: tl.constexpr) -> Value:
+    q, k, v, g, beta, A_log, dt_bias = token
+    if _RAW_GATE & OPTIONS:
+        g = -tl.exp(A_log) * softplus(g + dt_bias)
+    if _GATED & OPTIONS:
+        state = decayed(state, g)
+    if _SIGMOID & OPTIONS:
+        beta = tl.sigmoid(beta) * (2 if _DOUBLED & OPTIONS else 1)
+    if _L2NORM & OPTIONS:
+        q *= tl.rsqrt(tl.sum(q * q) + 1e-6)
+        k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+    update = v - tl.sum(state * k[None, :], 1)
+    if _BETA & OPTIONS:
+        update *= beta
+    state += update[:, None] * k[None, :]
+    return tl.sum(state * q[None, :], 1), state
+
+
+def step(p: DeltaRule, out: Tensor, final: Tensor | None, indices: Any, accepted: Any) -> None:
+    config = STEP_TABLE.lookup("wy.step_v_first" if p.v_first else "wy.step", 4, p.k.shape[3])
+    given = [x is not None for x in (p.g, p.A_log, p.beta)]
+    bits = *given, p.sigmoid > 0, p.sigmoid > 1, p.l2norm
+    options = sum(bit << i for i, bit in enumerate(bits))
+    walk(p, out, final, indices, accepted, config, _advance, options)
