@@ -1,5 +1,6 @@
 """With no GPU, the tests run the real kernels in Triton's interpreter."""
 
+import collections
 import dataclasses
 import os
 
@@ -16,6 +17,37 @@ hypothesis.settings.register_profile(
 hypothesis.settings.register_profile("long", max_examples=300, derandomize=False, deadline=None)
 hypothesis.settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    help = "of each test's cases that interpret or compile kernels, run only one in N"
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help=help)
+
+
+def _runs_kernels(item):
+    named = any("triton" in name for name in item.fixturenames) or item.path.stem == "test_tables"
+    return named or item.callspec.params.get("backend") == "triton" or "offline" in item.keywords
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Each test keeps a case, and the ops and other parameters take turns."""
+    tests, uses, dropped = collections.defaultdict(list), collections.Counter(), set()
+    for item in items:
+        if hasattr(item, "callspec") and _runs_kernels(item):
+            tests[item.function].append(item)
+
+    def parameters(item):
+        return item.callspec.id.split("-")
+
+    for cases in tests.values():
+        for _ in range(-(-len(cases) // config.option.one_in)):
+            chosen = min(cases, key=lambda item: sum(uses[x] for x in parameters(item)))
+            uses.update(parameters(chosen))
+            cases.remove(chosen)
+        dropped.update(cases)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):

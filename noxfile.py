@@ -11,16 +11,15 @@ PACKAGES = ["common", *sorted(map(str, Path("packages").iterdir()))]
 TEST_TOOLS = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["test"]
 PARALLEL = ["pytest", "-n", "auto", "--dist", "worksteal"]
 TORCH = "torch==2.13.0"
-TRITON = {
+# The oldest releases supported go together, and so do the newest.
+RELEASES = {
     # Its interpreter cannot take a run-time loop bound under a newer numpy.
-    "3.6": ["triton==3.6.*", "numpy<2.4"],
-    "3.9": ["triton==3.9.*", "numpy"],
+    "3.6": ["triton==3.6.*", "numpy<2.4", "transformers==5.17.*"],
+    "3.9": ["triton==3.9.*", "numpy", "transformers==5.23.*"],
 }
-# Enough to run and compile every kernel again.
-SECOND_TRITON = (
-    ["-k", "(common or test_types or test_splitting or test_errors) and not ([torch- or [torch])"],
-    ["packages"],
-)
+EACH_TRITON = nox.parametrize("triton", list(RELEASES), ids=[f"triton{x}" for x in RELEASES])
+# Enough to run every kernel again.
+AGAIN = "common or transformers or triton and (test_accurate and types and bfloat16 or then_decode)"
 
 
 def _develop(session: nox.Session, *extras: str) -> None:
@@ -29,18 +28,31 @@ def _develop(session: nox.Session, *extras: str) -> None:
     session.install("--no-deps", *(f"--editable={package}" for package in PACKAGES))
 
 
-@nox.session
-@nox.parametrize("triton", list(TRITON), ids=[f"triton{version}" for version in TRITON])
-def tests(session: nox.Session, triton: str) -> None:
-    """Test all packages, on the GPU or else in Triton's interpreter, and compile for every card."""
-    _develop(session, *TRITON[triton])
+def _test(session: nox.Session, triton: str, running: list[str], compiling: list[str]) -> None:
+    _develop(session, *RELEASES[triton])
     if session.posargs:
         session.run("pytest", *session.posargs)
         return
-    interpreted, compiled = ([], []) if triton == "3.6" else SECOND_TRITON
-    session.run(*PARALLEL, "-m", "not (install or offline or large)", *interpreted)
+    session.run(*PARALLEL, "-m", "not (install or offline or large)", *running)
+    session.run(*PARALLEL, "-m", "offline", *compiling, env={"TRITON_INTERPRET": "0"})
+
+
+@nox.session
+@EACH_TRITON
+def tests(session: nox.Session, triton: str) -> None:
+    """Run every test, with a sample of the cases that interpret or compile kernels."""
+    if triton == "3.6":
+        _test(session, triton, ["--one-in=6"], ["--one-in=6"])
+    else:
+        _test(session, triton, ["-k", AGAIN], ["--one-in=20", "-k", "not new_lengths"])
+
+
+@nox.session
+@EACH_TRITON
+def exhaustive(session: nox.Session, triton: str) -> None:
+    """Run every case of every test, on the GPU or else in Triton's interpreter."""
+    _test(session, triton, [], [])
     session.run("pytest", "-m", "large")
-    session.run(*PARALLEL, "-m", "offline", *compiled, env={"TRITON_INTERPRET": "0"})
 
 
 @nox.session
@@ -56,7 +68,7 @@ def lint(session: nox.Session) -> None:
 def install(session: nox.Session) -> None:
     """Install the packages by every route, each in a new environment outside the checkout."""
     session.install(TORCH)
-    session.install("build", "pluggy", *TRITON["3.9"], *TEST_TOOLS)
+    session.install("build", "pluggy", *RELEASES["3.9"][:2], *TEST_TOOLS)
     session.run(*PARALLEL, "-m", "install", "tests/test_install.py", *session.posargs)
 
 

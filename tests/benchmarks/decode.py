@@ -2,8 +2,6 @@
 
 import argparse
 import functools
-import importlib
-import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -16,18 +14,18 @@ from triton.testing import do_bench, do_bench_cudagraph
 import opregistry
 from eva_ops import EvaCache, eva_attention, eva_decode
 from ops_common.testing._accuracy import relative_error
+from ops_common.testing._examples import is_float
 from tests.benchmarks import dplr, measure, wy
 
 Line = tuple[str, str, float, float | None, float]
 """The op, the case, its microseconds, the bytes that it must move, and its error."""
 
-RULES: dict[str, tuple[Callable[[int], Any], dict[str, Any], str]] = {
+RULES: dict[str, tuple[Callable[[int], Any], dict[str, Any]]] = {
     "fused_recurrent_gated_delta_rule": (
         lambda batch: wy.Row(batch, 1, 16, 32, 128),
         {"use_qk_l2norm_in_kernel": True},
-        "fla.ops.gated_delta_rule",
     ),
-    "fused_recurrent_rwkv7": (lambda batch: dplr.Row(batch, 1, 64), {}, "fla.ops.rwkv7"),
+    "fused_recurrent_rwkv7": (lambda batch: dplr.Row(batch, 1, 64), {}),
 }
 
 
@@ -49,38 +47,30 @@ def graph_us(step: Callable[[], Any]) -> float:
 
 
 def rule_call(name: str, batch: int) -> dict[str, Any]:
-    make_row, options, _ = RULES[name]
+    make_row, options = RULES[name]
     inputs = {n: x.detach() for n, x in make_row(batch).make_inputs("cuda")[0].items()}
     heads, size = inputs["v"].shape[2:]
     state = torch.randn(batch, heads, size, size, device="cuda")
     return inputs | options | {"initial_state": state, "output_final_state": True}
 
 
-def rule_error(name: str, function: Callable[..., Any], call: dict[str, Any]) -> float:
+def rule_error(name: str, call: dict[str, Any]) -> float:
     """The worse of the output's and the state's."""
-    wide = {
-        n: x.double() if torch.is_tensor(x) and n != "state_indices" else x for n, x in call.items()
-    }
-    expected = opregistry.get(name)(**wide, backend="torch")
+    function = opregistry.get(name)
+    wide = call | {n: x.double() for n, x in call.items() if is_float(x)}
+    expected = function(**wide, backend="torch")
     return max(map(relative_error, function(**call), expected))
 
 
-def rule_lines(name: str, peers: bool) -> Iterator[Line]:
-    ours = opregistry.get(name)
-    for batch, timer, how in (
-        (1, eager_us, "eager"),
-        (1, graph_us, "graph"),
-        (256, graph_us, "graph"),
-    ):
-        call = rule_call(name, batch)
-        pool: dict[str, Any] = {"state_indices": torch.randperm(batch, device="cuda")}
-        cases = {"": (ours, {}), ", pool": (ours, pool)}
-        cases[", pool of [V, K]"] = ours, pool | {"state_v_first": True}
-        if peers and importlib.util.find_spec("fla"):
-            cases[", fla"] = getattr(importlib.import_module(RULES[name][2]), name), {}
-        for case, (function, options) in cases.items():
-            error = rule_error(name, function, call | options)
-            us = timer(functools.partial(function, **call, **options))
+def rule_lines(name: str) -> Iterator[Line]:
+    timers = (1, eager_us, "eager"), (1, graph_us, "graph"), (256, graph_us, "graph")
+    for batch, timer, how in timers:
+        plain = rule_call(name, batch)
+        pooled = plain | {"state_indices": torch.randperm(batch, device="cuda")}
+        cases = {"": plain, ", pool": pooled, ", pool of [V, K]": pooled | {"state_v_first": True}}
+        for case, call in cases.items():
+            error = rule_error(name, call)
+            us = timer(functools.partial(opregistry.get(name), **call))
             size = 2 * call["initial_state"].nbytes if batch > 1 else None
             yield name, f"batch {batch}, {how}{case}", us, size, error
 
@@ -147,7 +137,8 @@ def eva_step_line(batch: int, kv_heads: int = 32, position: int = 32000) -> Line
 def eva_lines() -> Iterator[Line]:
     yield from (eva_step_line(32), eva_step_line(32, kv_heads=8), eva_step_line(1))
     x = Eva(1, length := 32768)
-    error = x.error((step := x.step(0, 1))(), 0, 1)
+    x.fill(100)
+    error = x.error((step := x.step(100, 101))(), 0, 101)
     yield "eva_decode", "batch 1, eager", eager_us(step), None, error
 
     def prompt(skipped: int) -> Tensor:
@@ -173,15 +164,14 @@ def eva_lines() -> Iterator[Line]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tests.benchmarks.decode", description=__doc__)
-    parser.add_argument("--no-peers", action="store_true", help="leave out fla")
-    args = parser.parse_args()
+    parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU, and PyTorch finds none")
     bandwidth = measure.ceilings()["bytes_per_ms"] / 1e3
     print(f"{torch.cuda.get_device_name()}, copying at {bandwidth / 1e6:.2f} TB/s\n")
     print("| op | case | µs | of copy bandwidth | error |\n" + "| --- " * 5 + "|")
     with torch.no_grad():
-        for lines in (*(rule_lines(name, not args.no_peers) for name in RULES), eva_lines()):
+        for lines in (*map(rule_lines, RULES), eva_lines()):
             for name, case, us, size, error in lines:
                 share = "" if size is None else f"{size / us / bandwidth:.0%}"
                 print(f"| `{name}` | {case} | {us:,.1f} | {share} | {error:.1e} |", flush=True)

@@ -123,6 +123,12 @@ def test_speculative_tokens(rule, accepted):
     check_pooled(rule, [3] * 3, [[4, 2, 9], [-1] * 3, [0, -1, 11]], accepted, packed=False)
 
 
+@pytest.mark.gpu
+def test_small_ragged_case(rule):
+    """For compute-sanitizer."""
+    check_pooled(rule, [2, 0, 3], [[11, 2, 9], [1, 3, 5], [0, -1, 4]], [3, 1, 1])
+
+
 @given(data=st.data())
 def test_any_requests(rule, data):
     count, depth = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 3))

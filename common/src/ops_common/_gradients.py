@@ -10,7 +10,12 @@ from ops_common._dtypes import distinct
 
 
 def needs_gradient(tensors: Iterable[Any]) -> bool:
-    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors)
+    """What is not a tensor needs none."""
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if getattr(x, "requires_grad", False):
+                return True
+    return False
 
 
 class _Borrowed(torch.autograd.Function):

@@ -8,7 +8,7 @@ _MOST = 1024
 
 
 def layouts(tensors: Sequence[Any]) -> list[Hashable]:
-    return [None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors]
+    return [None if x is None else (x.shape, x.stride(), x.dtype, x.get_device()) for x in tensors]
 
 
 class Memo(Generic[_Plan]):

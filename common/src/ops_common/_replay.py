@@ -34,9 +34,14 @@ class _Launch(NamedTuple):
     named: dict[str, Any]
 
     def build(self) -> Callable[..., None] | None:
-        """A function that takes the `values`. Compiling for an absent card gives none."""
+        """A function of the stream and the `values`. Compiling for an absent card gives none."""
         compiled = self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.named)
-        return None if compiled is None else compiled[(*self.grid, 1, 1)[:3]]
+        if compiled is None:
+            return None
+        start = functools.partial(compiled.run, *(*self.grid, 1, 1)[:3])
+        # The three Nones leave out Triton's launch hooks, which cost microseconds when unused.
+        handles = compiled.function, compiled.packed_metadata, None, None, None
+        return lambda stream, values: start(stream, *handles, *values)
 
     @property
     def values(self) -> list[Any]:
@@ -87,6 +92,7 @@ class _Recording:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.addresses: list[int] = []
+        self.stream: Callable[[], int] = int
         self.launches: list[tuple[Callable[..., None], list[Any]]] = []
 
     def detached(self, x: Any) -> Any:
@@ -105,6 +111,8 @@ class _Recording:
             run()
         finally:
             _log.reset(token)
+        device = driver.active.get_current_device()
+        self.stream = functools.partial(driver.active.get_current_stream, device)
         self.launches = [
             (repeat, [self.detached(value) for value in x.values])
             for x, repeat in zip(log, _build(log, types), strict=True)
@@ -129,8 +137,9 @@ class Repeater:
             recording.addresses[:] = addresses
             if not recording.launches:
                 recording.record(run, tuple(None if x is None else x.dtype for x in tensors))
-            for repeat, args in recording.launches:
-                repeat(*args)
+            stream = recording.stream()
+            for repeat, values in recording.launches:
+                repeat(stream, values)
 
 
 @functools.lru_cache(maxsize=256)

@@ -38,14 +38,20 @@ def test_flas_references(rule, name):
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [("generalized_delta_rule.dplr", "chunk_dplr_delta_rule"), ("rwkv7", "chunk_rwkv7")],
+    [
+        ("generalized_delta_rule.dplr", "chunk_dplr_delta_rule"),
+        ("rwkv7", "chunk_rwkv7"),
+        ("generalized_delta_rule.dplr", "fused_recurrent_dplr_delta_rule"),
+        ("rwkv7", "fused_recurrent_rwkv7"),
+    ],
 )
 def test_flas_parameters_are_ours_too(module, name):
     theirs, ours = (
         {n: x.default for n, x in inspect.signature(f).parameters.items() if n != "kwargs"}
         for f in (fla(module, name), getattr(dplr_ops, name))
     )
-    assert list(theirs)[:10] == list(ours)[:10]
+    positional = 11 if name == "fused_recurrent_dplr_delta_rule" else 10
+    assert list(theirs)[:positional] == list(ours)[:positional]
     assert theirs.items() <= ours.items()
 
 

@@ -46,11 +46,12 @@ def test_its_plain_reference(rule):
     assert_alike(differentiate(rule.call, arguments), differentiate(theirs, arguments))
 
 
-def test_every_keyword_that_it_names_is_ours_too():
-    theirs = inspect.signature(fla("gated_delta_rule", "chunk_gated_delta_rule"))
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"])
+def test_every_keyword_that_it_names_is_ours_too(name):
+    theirs = inspect.signature(fla("gated_delta_rule", name))
     names = theirs.parameters.keys() - {"kwargs"}
     assert "cu_seqlens" in names
-    assert names <= inspect.signature(wy_ops.chunk_gated_delta_rule).parameters.keys()
+    assert names <= inspect.signature(getattr(wy_ops, name)).parameters.keys()
 
 
 def test_its_hints_and_older_names_change_nothing(rule):

@@ -41,20 +41,24 @@ class _Plan:
         self._final = None
         if with_final and not pooled:
             self._final = state_shape(p.k, p.v, p.cu_seqlens, p.v_first)
+        # `empty_like` is the quickest way to allocate, where there is such a tensor.
+        self._like_v = p.v.is_contiguous()
+        self._like_initial = p.initial is not None and p.initial.is_contiguous()
+        self._like_initial &= getattr(p.initial, "dtype", None) == self._wide
         self._repeat = None
         if backend == "triton":
             from ops_common._replay import Repeater
 
             self._repeat = Repeater()
         self._index = p.v.get_device()
-        self.direct = p.v.is_cuda and not (p.cu_seqlens is not None and p.cu_seqlens.is_cpu)
+        self._direct = p.v.is_cuda and not (p.cu_seqlens is not None and p.cu_seqlens.is_cpu)
         """Whether no value is on the CPU, where it must be checked."""
 
     def _problem(self, tensors: Sequence[Any]) -> Any:
         return self._op.problem(*tensors[:-2], *self._settings)
 
     def __call__(self, tensors: Sequence[Any]) -> Results:
-        if self.direct and self._repeat and self._index == torch.cuda.current_device():
+        if self._direct and self._repeat and self._index == torch.cuda.current_device():
             return self._launch(tensors)
         p, (indices, accepted) = self._problem(tensors), tensors[-2:]
         length, lengths, requests = p.v.shape[1], p.v.shape[1], None
@@ -72,8 +76,11 @@ class _Plan:
 
     def _launch(self, tensors: Any) -> Results:
         v, indices = tensors[2], tensors[-2]
-        out = v.new_empty(self._out)
-        final = None if self._final is None else v.new_empty(self._final, dtype=self._wide)
+        out, final = torch.empty_like(v) if self._like_v else v.new_empty(self._out), None
+        if self._final is not None and self._like_initial:
+            final = torch.empty_like(tensors[-4])
+        elif self._final is not None:
+            final = v.new_empty(self._final, dtype=self._wide)
 
         def run() -> None:
             self._module.step(self._problem(tensors), out, final, *tensors[-2:])

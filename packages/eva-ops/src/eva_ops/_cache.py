@@ -62,13 +62,13 @@ class EvaCache:
         value = check_integer(
             "value_dim", key if value_dim is None else value_dim, 1, MAX_HEAD_SIZE
         )
-        self._sizes = batch, heads, key, value
         self._window_size, self._chunk = check_window(window_size, chunk_size)
         self._max_len = check_integer("max_len", max_len, 1, MAX_LENGTH)
         if dtype is not None and dtype not in FLOAT[1]:
             raise TypeError(f"dtype must be {FLOAT[0]}, got {dtype!r}")
 
         self._window = min(self._window_size, cdiv(self._max_len, self._chunk) * self._chunk)
+        self._sizes = batch, heads, key, value, self._window, self._chunk, self._max_len
         # Nothing reads the last window's summaries.
         summaries = (self._max_len - 1) // self._window * self._window // self._chunk
         rows = batch, heads, self._window + summaries + 1

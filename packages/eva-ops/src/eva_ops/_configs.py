@@ -82,12 +82,12 @@ TABLE = Table(
 )
 
 # `eva.step` holds 16 pairs of a token and a query head, whatever `resident` says.
-_STEP_FLOAT32 = {(4, 256): {"eva.step": Config(16, 16, 4, 1)}}
-_STEP_ROOMY = {
-    (2, 128): {"eva.step": Config(16, 64, 4, 3)},
-    (2, 256): {"eva.step": Config(16, 32, 4, 3)},
-}
 STEP_TABLE = Table(
-    Tier(_STEP_ROOMY | _STEP_FLOAT32, shared_memory=160 * 1024),
-    Tier({(2, 256): {"eva.step": Config(16, 32, 4, 2)}} | _STEP_FLOAT32),
+    Tier(
+        {
+            (2, 128): {"eva.step": Config(16, 64, 4, 2)},
+            (2, 256): {"eva.step": Config(16, 32, 4, 2)},
+            (4, 256): {"eva.step": Config(16, 16, 4, 1)},
+        }
+    )
 )

@@ -1,5 +1,6 @@
 """`eva_decode`."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from eva_ops._cache import EvaCache
 from eva_ops._problems import DECODING, Decoding
 from ops_common._backend import Backend, choose_backend, load_backend
 from ops_common._checks import IDS, check_shape, check_type, resolve_scale
-from ops_common._dtypes import autocast, common_type
-from ops_common._gradients import without_gradient
+from ops_common._dtypes import autocast, autocast_type, common_type
+from ops_common._gradients import needs_gradient, without_gradient
 from ops_common._library import define_update, dense_like
+from ops_common._memo import Memo
 
 _NO_GRADIENT = "eva_decode has no gradients; train with eva_attention"
 
@@ -42,19 +44,73 @@ def _run(backend: str, *fields: Any) -> Tensor:
 _operator = define_update("eva_decode", f"(str backend, {DECODING}) -> Tensor", _run, _allocate)
 
 
-def _check_cache(cache: Any, q: Tensor, k: Tensor, v: Tensor) -> None:
-    if not isinstance(cache, EvaCache):
-        raise TypeError(f"cache must be an EvaCache, got {type(cache).__name__}")
-    batch, heads, key, value = cache._sizes
-    if (device := cache._keys.device) != q.device:
-        raise ValueError(f"cache must be on {q.device} like the tensors, got {device}")
+def _count(mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """A problem's `counts` and `order`."""
+    if mask is None:
+        return None, None
+    real, order = mask.bool(), None
+    if mask.shape[1] > 1:
+        order = real.logical_not().byte().argsort(dim=1, stable=True).contiguous()
+    return real.sum(1, dtype=torch.int32), order
+
+
+def _check(tensors: Sequence[Any], scale: Any, sizes: Sequence[int]) -> Decoding:
+    """The tensors are q, k, v, mu, phi, the mask and the cache's. Only autocast casts them."""
+    q, k, v, mu, phi, mask, keys, values, positions = tensors
+    batch, heads, key, value, window, chunk, max_len = sizes
+    check_qkv(q, k, v)
+    scale = resolve_scale("scale", scale, q.shape[3])
+    mu, phi = check_parameter("mu", mu, k), check_parameter("phi", phi, k)
+    if mask is not None:
+        check_type("attention_mask", mask, IDS, q.device)
+        check_shape("attention_mask", mask, "B, n", [q.shape[0], q.shape[2]])
+    if keys.device != q.device:
+        raise ValueError(f"cache must be on {q.device} like the tensors, got {keys.device}")
     check_shape("k", k, "the cache's B, Hkv, n, D", [batch, heads, None, key])
     check_shape("v", v, "the cache's B, Hkv, n, Dv", [batch, heads, None, value])
-    if common_type(q, k, v, cache._keys) != cache._keys.dtype:
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    if common_type(q, k, v, keys) != keys.dtype:
         raise TypeError(
             f"cache must have a type that holds the tensors' {common_type(q, k, v)}, "
-            f"got {cache._keys.dtype}"
+            f"got {keys.dtype}"
         )
+    counts, order = _count(mask)
+    stored = keys, values, positions
+    return Decoding(q, k, v, mu, phi, counts, order, *stored, scale, window, chunk, max_len)
+
+
+def _plan(tensors: Sequence[Any], settings: Sequence[Any]) -> Callable[..., Tensor] | None:
+    """A step that goes straight to the kernels, if the tensors can as they are."""
+    scale, backend, sizes, *_ = settings
+    p = _check(tensors, scale, sizes)
+    uncast = all(x.dtype == p.keys.dtype for x in (*tensors[:3], *p[:3]))
+    viewed = all(x.is_contiguous() for x in tensors[3:5])
+    if not (p.q.is_cuda and uncast and viewed and choose_backend(backend, p.keys) == "triton"):
+        return None
+    with torch.cuda.device_of(p.q):
+        kind = load_backend("eva_ops", "triton", p.q).Steps
+        if not kind.serves(p):
+            return None
+        steps, like = kind(p), _allocate("triton", *p)
+    shape, strides = like.shape, like.stride()
+
+    def run(q: Tensor, k: Tensor, v: Tensor, mu: Tensor, phi: Tensor, *rest: Any) -> Tensor:
+        out = q.new_empty_strided(shape, strides)
+        steps(out, q, k, v, mu, phi, *_count(rest[0]), *rest[1:])
+        return out
+
+    return run
+
+
+_PLANS = Memo(_plan)
+
+
+def _through_operator(tensors: Sequence[Any], scale: Any, backend: Any, sizes: Any) -> Tensor:
+    with torch.no_grad():
+        p = _check(tensors, scale, sizes)
+        operands = [x.to(p.keys.dtype) for x in p[:3]]
+        out = _operator(choose_backend(backend, p.keys), *operands, *p[3:]).to(p.v.dtype)
+    return without_gradient(out, tensors[:5], _NO_GRADIENT)
 
 
 def eva_decode(
@@ -87,31 +143,23 @@ def eva_decode(
     Returns:
         `[B, H, n, Dv]` in `v`'s type, zero at skipped tokens.
     """
-    check_qkv(q, k, v)
-    batch, _, length, width = q.shape
-    scale = resolve_scale("scale", scale, width)
-    parameters = check_parameter("mu", mu, k), check_parameter("phi", phi, k)
-    q, k, v = autocast(q), autocast(k), autocast(v)
-    _check_cache(cache, q, k, v)
-    chosen = choose_backend(backend, cache._keys)
+    if not isinstance(cache, EvaCache):
+        raise TypeError(f"cache must be an EvaCache, got {type(cache).__name__}")
+    tensors = q, k, v, mu, phi, attention_mask, cache._keys, cache._values, cache._positions
+    run = None
+    if not (torch.compiler.is_compiling() or needs_gradient(tensors)):
+        precision = torch.backends.cuda.matmul.fp32_precision
+        run = _PLANS(tensors, (scale, backend, cache._sizes, autocast_type(), precision))
+    if run is None:
+        check_qkv(q, k, v)
 
-    counts = order = None
     certain = attention_mask is None and not cache._capturing()
-    if attention_mask is not None:
-        check_type("attention_mask", attention_mask, IDS, q.device)
-        check_shape("attention_mask", attention_mask, "B, n", [batch, length])
-        real = attention_mask.bool()
-        counts = real.sum(1, dtype=torch.int32)
-        if length > 1:
-            order = real.logical_not().byte().argsort(dim=1, stable=True).contiguous()
-    elif certain and (end := max(cache._least, 0) + length) > cache._max_len:
-        raise _overrun(cache._max_len, f"at least {end} tokens")
-
-    stored = cache._keys, cache._values, cache._positions
-    sizes = cache._window, cache._chunk, cache._max_len
-    with torch.no_grad():
-        operands = [x.to(cache._keys.dtype) for x in (q, k, v)]
-        out = _operator(chosen, *operands, *parameters, counts, order, *stored, scale, *sizes)
+    if certain and (end := max(cache._least, 0) + q.shape[2]) > cache.max_len:
+        raise _overrun(cache.max_len, f"at least {end} tokens")
+    if run is not None and q.get_device() == torch.cuda.current_device():
+        out = run(*tensors)
+    else:
+        out = _through_operator(tensors, scale, backend, cache._sizes)
     if certain:
-        cache._least += length
-    return without_gradient(out.to(v.dtype), (q, k, v, mu, phi), _NO_GRADIENT)
+        cache._least += q.shape[2]
+    return out

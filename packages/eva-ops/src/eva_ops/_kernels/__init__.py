@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from eva_ops._kernels.decode import Steps as Steps
 from eva_ops._kernels.decode import decode as decode
 from eva_ops._kernels.forward import attend
 from eva_ops._kernels.grad_kv import grad_kv

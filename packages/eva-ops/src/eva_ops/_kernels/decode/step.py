@@ -5,7 +5,6 @@ cached rows, so that a small batch still fills the GPU. This is Flash-Decoding. 
 merges the splits in a fixed order, and appends the tokens.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,7 +25,7 @@ _PAIRS = tl.constexpr(16)
 _MOST_SPLITS = tl.constexpr(32)
 # A part is a row of weighted values, followed by their peak score and total weight.
 _TAIL = tl.constexpr(ALIGNMENT)
-_PROGRAMS_A_PROCESSOR = 8
+_PROGRAMS_A_PROCESSOR = 3
 _LEAST_ROWS_A_SPLIT = 64
 
 
@@ -144,13 +143,12 @@ def _tiles(p: Decoding) -> int:
     return cdiv(p.q.shape[1] // p.k.shape[1] * p.q.shape[2], _PAIRS.value)
 
 
-def allocate_parts(p: Decoding) -> Tensor:
+def parts_shape(p: Decoding) -> tuple[int, ...]:
     """`[B, H, n, splits, …]`. The splits follow from shapes alone, so a graph can be replayed."""
     programs = p.k.shape[0] * p.k.shape[1] * _tiles(p)
     wanted = cdiv(_PROGRAMS_A_PROCESSOR * current_device().processors, programs)
     splits = min(wanted, cdiv(p.keys.shape[2], _LEAST_ROWS_A_SPLIT), _MOST_SPLITS.value)
-    width = block_width(p.v.shape[3]) + _TAIL.value
-    return p.q.new_empty(*p.q.shape[:3], splits, width, dtype=torch.float32)
+    return *p.q.shape[:3], splits, block_width(p.v.shape[3]) + _TAIL.value
 
 
 def attend_few(p: Decoding, progress: Tensor, parts: Tensor, out: Tensor) -> None:
