@@ -228,7 +228,27 @@ def test_a_pool_has_no_gradients_and_tells_autograd_of_its_update(rule):
     example.arguments["v"].requires_grad_()
     with pytest.raises(NotImplementedError, match="state_indices"):
         rule.call(**example.arguments)[0].sum().backward()
-    assert not pool.requires_grad
+    pool = pool.clone().requires_grad_()
+    with pytest.raises(ValueError, match="initial_state must not require a gradient"):
+        rule.call(**example.replace(initial_state=pool).arguments)
+
+
+def test_a_pool_made_in_inference_mode_serves_outside_it(rule, same_bits):
+    example = rule.example(length=1).replace(state_indices=ints(rule, [1]))
+    expected = rule.call(**example.replace(initial_state=new_pool(example, 2)[0]).arguments)
+    with torch.inference_mode():
+        pool = new_pool(example, 2)[0]
+    same_bits(rule.call(**example.replace(initial_state=pool).arguments), expected)
+
+
+def test_fake_tensors_launch_nothing(rule, monkeypatch):
+    example = rule.example(length=1)
+    rule.call(**example.arguments)
+    monkeypatch.setattr("ops_common._recurrence.stepper._Plan.__call__", None)
+    with torch._subclasses.FakeTensorMode() as mode:
+        fakes = {name: mode.from_tensor(x) for name, x in example.floats.items()}
+        out, _ = rule.call(**example.replace(**fakes).arguments)
+    assert out.shape == example.arguments["v"].shape
 
 
 @pytest.mark.parametrize("g", [0.0, -20.0, -torch.inf])

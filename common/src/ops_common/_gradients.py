@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ops_common._dtypes import distinct
+from ops_common._library import define
 
 
 def needs_gradient(tensors: Iterable[Any]) -> bool:
@@ -33,15 +34,29 @@ def with_gradient_of(values: Tensor, twin: Tensor) -> Tensor:
     return _Borrowed.apply(values, twin)
 
 
+def _raise(outputs: list[Tensor], grad: Tensor, inputs: list[Tensor], reason: str) -> None:
+    raise NotImplementedError(reason)
+
+
+# An operator, since `torch.compile` traces a backward that may never run.
+_refuse = define(
+    "refuse",
+    "Tensor grad, Tensor[] inputs, str reason",
+    lambda grad, inputs, reason: [torch.empty_like(x) for x in inputs],
+    _raise,
+)
+
+
 class _Refused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, reason: str, values: Tensor, *inputs: Tensor) -> Tensor:
         ctx.reason = reason
+        ctx.save_for_backward(*inputs)
         return values.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
-        raise NotImplementedError(ctx.reason)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_refuse(grad, list(ctx.saved_tensors), ctx.reason)
 
 
 def without_gradient(values: Tensor, inputs: Iterable[Tensor | None], reason: str) -> Tensor:

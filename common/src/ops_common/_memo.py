@@ -3,8 +3,19 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
+import torch
+
+from ops_common._gradients import needs_gradient
+
 _Plan = TypeVar("_Plan")
 _MOST = 1024
+
+
+def is_plain(tensors: Sequence[Any]) -> bool:
+    """Whether a call may bypass its operator: it is not traced, faked or differentiated."""
+    if torch.compiler.is_compiling():
+        return False
+    return type(tensors[0]) is torch.Tensor and not needs_gradient(tensors)
 
 
 def layouts(tensors: Sequence[Any]) -> list[Hashable]:

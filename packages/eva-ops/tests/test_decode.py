@@ -136,6 +136,41 @@ def test_a_reset_row_starts_afresh_and_the_other_goes_on(stream, rows):
     x.check(x.feed(28, 29, 49, 50), expected[:, :, 28:])
 
 
+def test_a_reset_that_cannot_read_its_indices_ignores_padding(device):
+    torch.compiler.reset()
+    x = Stream(device, "torch", 3, batch=3)
+    x.feed(0, 3)
+    reset = torch.compile(x.cache.reset, fullgraph=True, backend="aot_eager")
+    reset(torch.tensor([1, -1, 7], device=device))
+    assert x.cache.positions.tolist() == [3, 0, 3]
+
+
+def test_a_cache_made_in_inference_mode_serves_outside_it(stream):
+    x = stream(5)
+    with torch.inference_mode():
+        x.cache = EvaCache(2, 1, 24, value_dim=40, max_len=5, device=x.q.device, **x.sizes)
+        x.feed(0, 2)
+    x.cache.reset()
+    x.check(x.feed(0, 5))
+
+
+@pytest.mark.gpu
+def test_nothing_makes_the_host_wait(stream):
+    x = stream(42, dtype=torch.bfloat16, key=32, value=32)
+    x.hide(torch.arange(42) >= torch.tensor([[0], [7]]))
+    torch.use_deterministic_algorithms(False)
+    first = x.feed(0, 40, 41, 42)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        x.cache.reorder([1, 0])
+        x.cache.reset([0, 1])
+        again = x.feed(0, 40, 41, 42)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(again, first)
+    x.check(again)
+
+
 def test_a_reset_cache_repeats_itself(stream):
     x = stream(20, batch=1)
     first = x.feed(0, 19, 20)
@@ -219,10 +254,13 @@ def test_a_wider_cache_and_autocast(stream, device):
     x.check(out)
 
 
-def test_a_backward_is_refused(stream):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_only_a_backward_is_refused(stream, compiled):
+    torch.compiler.reset()
     x = stream(3)
     x.parameters[0].requires_grad_()
-    out = x.feed(0, 3)
+    options = {"fullgraph": True, "backend": "aot_eager", "disable": not compiled}
+    out = x.feed(0, 3, function=torch.compile(eva_decode, **options))
     assert not x.cache._keys.requires_grad
     with pytest.raises(NotImplementedError, match="eva_attention"):
         out.sum().backward()
@@ -243,7 +281,7 @@ def test_it_compiles_whole(stream, device, masked):
 @pytest.mark.parametrize("tokens", [1, 3, 20])
 def test_a_cuda_graph_replays_across_windows_and_resets(stream, tokens):
     torch.use_deterministic_algorithms(False)
-    x = stream(120, dtype=torch.bfloat16, window=16)
+    x = stream(120, dtype=torch.bfloat16, window=16, key=32, value=48)
     x.hide(torch.arange(120) >= torch.tensor([[0], [7]]))
     inputs, mask = [t.clone() for t in x.piece(0, tokens)], x.mask[:, :tokens].clone()
     options = {"attention_mask": mask, "backend": x.backend}

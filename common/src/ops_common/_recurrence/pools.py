@@ -96,4 +96,6 @@ class Requests:
         # The other sequences repeat one that is due. If none is, a slot gets its own contents.
         source = torch.where(due, torch.arange(len(due), device=due.device), due.byte().argmax())
         target = slots[source].clamp(0, pool.shape[0] - 1)
-        pool[target] = torch.where(due.any(), states[source].to(pool.dtype), pool[target])
+        # The kernel writes to a pool made under `inference_mode` from outside it too.
+        with torch.inference_mode(pool.is_inference()), torch.no_grad():
+            pool[target] = torch.where(due.any(), states[source].to(pool.dtype), pool[target])

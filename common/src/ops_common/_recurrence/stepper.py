@@ -19,7 +19,7 @@ from ops_common._checks import check_flag
 from ops_common._dtypes import accumulator, autocast, autocast_type, common_type
 from ops_common._gradients import needs_gradient, with_gradient_of, without_gradient
 from ops_common._library import define_update
-from ops_common._memo import Memo
+from ops_common._memo import Memo, is_plain
 from ops_common._recurrence.loop import run_in_torch
 from ops_common._recurrence.operator import state_shape
 from ops_common._recurrence.pools import Requests, check_states
@@ -35,7 +35,8 @@ class _Plan:
 
     def __init__(self, op: "Stepper", p: Any, pooled: bool, with_final: bool, backend: str) -> None:
         self._op, self._settings = op, p[op.tensors :]
-        self._module = load_backend(op.package, backend, p.v)
+        with torch.cuda.device_of(p.v):
+            self._module = load_backend(op.package, backend, p.v)
         self._out = p.v.shape
         self._wide = accumulator(common_type(*p[: op.operands]))
         self._final = None
@@ -63,7 +64,7 @@ class _Plan:
         p, (indices, accepted) = self._problem(tensors), tensors[-2:]
         length, lengths, requests = p.v.shape[1], p.v.shape[1], None
         with torch.cuda.device_of(p.v), torch._C._DisableAutocast():
-            if p.cu_seqlens is not None:
+            if p.cu_seqlens is not None and not (self._direct and self._repeat):
                 offsets = checked_offsets(p.cu_seqlens, length, p.v.device).clamp(0, length)
                 p, lengths = p._replace(cu_seqlens=offsets), offsets.diff()
             if indices is not None and (indices.is_cpu or not self._repeat):
@@ -139,7 +140,7 @@ class Stepper:
         self, tensors: Sequence[Any], with_final: Any, backend: Any, *options: Any
     ) -> Results:
         """`tensors` are the problem's, then `state_indices` and `num_accepted_tokens`."""
-        if not (torch.compiler.is_compiling() or needs_gradient(tensors)):
+        if is_plain(tensors):
             plan = self._plain(tensors, (autocast_type(), with_final, backend, *options))
             if plan is not None:
                 return plan(tensors)
@@ -148,6 +149,10 @@ class Stepper:
         indices, accepted = tensors[-2:]
         p = self.problem._make([*map(autocast, given[: self.operands]), *given[self.operands :]])
         pool, rest = (None, p) if indices is None else (p.initial, p._replace(initial=None))
+        if needs_gradient([pool]):
+            raise ValueError(
+                f"initial_state must not require a gradient, got one that does: {_NO_GRADIENT}"
+            )
         with torch.no_grad():
             out, final = self._operator(backend, with_final, pool, indices, accepted, *rest)
         if pool is not None:

@@ -72,9 +72,10 @@ class EvaCache:
         # Nothing reads the last window's summaries.
         summaries = (self._max_len - 1) // self._window * self._window // self._chunk
         rows = batch, heads, self._window + summaries + 1
-        self._keys = torch.zeros(*rows, padded(key), dtype=dtype, device=device)
-        self._values = self._keys.new_zeros(*rows, padded(value))
-        self._positions = self._keys.new_zeros(batch, dtype=torch.int32)
+        with torch.inference_mode(False):  # or it could be updated only in that mode
+            self._keys = torch.zeros(*rows, padded(key), dtype=dtype, device=device)
+            self._values = self._keys.new_zeros(*rows, padded(value))
+            self._positions = self._keys.new_zeros(batch, dtype=torch.int32)
         if self._keys.is_cuda and not torch.compiler.is_compiling():
             # Without this, `torch.compile` makes no CUDA graph of a function that updates them.
             for x in (self._keys, self._values, self._positions):
@@ -104,14 +105,18 @@ class EvaCache:
         return self._keys.nbytes + self._values.nbytes + self._positions.nbytes
 
     def reset(self, rows: int | Sequence[int] | Tensor | None = None) -> None:
-        """Empty some rows for new sequences: all, those with these indices, or a bool `[B]`."""
+        """Empty some rows for new sequences: all, those with these indices, or a bool `[B]`.
+
+        An index that is no row raises `ValueError` on the CPU, and on a GPU is ignored.
+        """
         if rows is None:
             self._positions.zero_()
         elif (chosen := self._rows("rows", rows, _ROWS)).dtype == torch.bool:
             check_shape("rows", chosen, "B", self._positions.shape)
             self._positions.masked_fill_(chosen, 0)
         else:
-            self._positions.index_fill_(0, chosen.long(), 0)
+            every = torch.arange(len(self._positions), device=chosen.device)
+            self._positions.masked_fill_((every[:, None] == chosen).any(1), 0)
         # A graph can repeat this at any time, with no word to the host.
         self._least = -math.inf if self._capturing() else min(self._least, 0)
 
@@ -137,4 +142,9 @@ class EvaCache:
         readable = rows.is_cpu and rows.dtype != torch.bool and not torch.compiler.is_compiling()
         if readable and ((rows < 0) | (rows >= batch)).any():
             raise ValueError(f"{name} must be from 0 to {batch - 1}, got {rows.tolist()}")
+        if rows.is_cpu and self._keys.is_cuda:
+            if not torch.compiler.is_compiling() and self._capturing():
+                raise ValueError(f"{name} must be on the GPU to capture a CUDA graph, got the CPU")
+            # The clone lets the caller edit pinned indices while the copy is still queued.
+            return rows.clone().to(self._keys.device, non_blocking=True)
         return rows.to(self._keys.device)

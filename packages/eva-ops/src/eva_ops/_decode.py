@@ -13,9 +13,9 @@ from eva_ops._problems import DECODING, Decoding
 from ops_common._backend import Backend, choose_backend, load_backend
 from ops_common._checks import IDS, check_shape, check_type, resolve_scale
 from ops_common._dtypes import autocast, autocast_type, common_type
-from ops_common._gradients import needs_gradient, without_gradient
+from ops_common._gradients import without_gradient
 from ops_common._library import define_update, dense_like
-from ops_common._memo import Memo
+from ops_common._memo import Memo, is_plain
 
 _NO_GRADIENT = "eva_decode has no gradients; train with eva_attention"
 
@@ -147,7 +147,7 @@ def eva_decode(
         raise TypeError(f"cache must be an EvaCache, got {type(cache).__name__}")
     tensors = q, k, v, mu, phi, attention_mask, cache._keys, cache._values, cache._positions
     run = None
-    if not (torch.compiler.is_compiling() or needs_gradient(tensors)):
+    if is_plain(tensors):
         precision = torch.backends.cuda.matmul.fp32_precision
         run = _PLANS(tensors, (scale, backend, cache._sizes, autocast_type(), precision))
     if run is None:
