@@ -1,67 +1,175 @@
+"""The training example. It runs in this process, since a new one takes seconds to import torch."""
+
+import importlib
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-TRAIN = Path(__file__).parents[1] / "docs/examples/byte_lm/train.py"
+FOLDER = Path(__file__).parents[1] / "docs/examples/byte_lm"
 SMALL = ["--steps=40", "--context=96", "--window=32", "--width=64", "--heads=2", "--layers=1"]
-MIXERS = pytest.mark.parametrize("mixer", ["--mixer=eva", "--mixer=gated-delta", "--mixer=rwkv7"])
+TEXT = b"one small document, na\xefve\r\n\r\n\r\nand another\n\n\n" * 9
+MIXERS = pytest.mark.parametrize("mixer", ["eva", "gated-delta", "rwkv7"])
 
 
-def train(folder, *args):
-    command = [sys.executable, TRAIN, *SMALL, *args]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+@pytest.fixture(scope="module")
+def example():
+    """The example's modules, whose plain names are importable only during this file's tests."""
+    names = [path.stem for path in FOLDER.glob("*.py") if path.stem != "train"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(FOLDER)
+        yield SimpleNamespace(**{name: importlib.import_module(name) for name in names})
+    for name in names:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def train(example, tmp_path, monkeypatch, capsys):
+    """Run the script in a folder that has the file `text`, and return what it prints."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text").write_bytes(TEXT)
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["train.py", *SMALL, *args])
+        runpy.run_path(str(FOLDER / "train.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def untrained(example, device):
+    def make(mixer, backend="torch", layers=2):
+        torch.manual_seed(0)
+        settings = example.model.Settings(32, 2, layers, 8, 4, backend, mixer)  # a window of 8
+        return example.model.ByteModel(settings).to(device).requires_grad_(False)
+
+    return make
+
+
+def decoded(example, model, tokens, prompt):
+    """The logits from a prompt of that many bytes, and then from a byte at a time."""
+    memories = [example.memory.Memory(tokens.shape[1]) for _ in model.blocks]
+    pieces = tokens[:, :prompt], *tokens[:, prompt:].split(1, dim=1)
+    return torch.cat([model.decode(piece, memories) for piece in pieces], 1)
 
 
 @MIXERS
-def test_it_learns_the_standard_library(tmp_path, mixer):
-    result = train(tmp_path, mixer)
-    assert result.returncode == 0, result.stderr
-    first, last = re.search(r"([\d.]+) bits/byte at first, ([\d.]+)", result.stdout).groups()
+def test_it_learns_the_standard_library_and_prints_a_sample(train, tmp_path, mixer):
+    printed = train(f"--mixer={mixer}")
+    first, last = re.search(r"([\d.]+) bits/byte at first, ([\d.]+)", printed).groups()
     assert float(first) > 7.5
     assert float(last) < 5.5
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+    sample = printed.split("sample from auto, at temperature 0.8:\ndef ")[1]
+    assert len(sample.encode()) > 200
 
 
 @MIXERS
-def test_both_backends_learn_a_named_file_alike(tmp_path, mixer):
-    (tmp_path / "text").write_bytes(
-        b"one small document, na\xefve\r\n\r\n\r\nand another\n\n\n" * 9
-    )
-    result = train(
-        tmp_path, "text", mixer, "--steps=3", "--batch=1", "--backend=triton", "--backend=torch"
-    )
-    assert "in 18 documents" in result.stdout, result.stderr
-    assert float(re.search(r"largest ([\d.]+)", result.stdout)[1]) < 0.02
+def test_both_backends_learn_a_named_file_alike(train, mixer):
+    # The interpreter's time goes by documents and heads. Any 32 bytes hold two documents or three.
+    sizes = "--steps=3", "--batch=1", "--context=32", "--window=16", "--width=32", "--heads=1"
+    backends = "--backend=triton", "--backend=torch"
+    printed = train("text", f"--mixer={mixer}", "--generate=2", *sizes, *backends)
+    assert "in 18 documents" in printed
+    assert float(re.search(r"largest ([\d.]+)", printed)[1]) < 0.02
+    assert re.findall(r"sample from (\w+)", printed) == ["triton", "torch"]
 
 
-@pytest.mark.parametrize(("file", "name"), [("gated_delta.py", "GatedDelta"), ("rwkv.py", "Rwkv7")])
-def test_a_recurrent_mixer_keeps_documents_apart(monkeypatch, file, name):
-    monkeypatch.syspath_prepend(TRAIN.parent)
+def test_a_greedy_sample_recites_the_text(train):
+    # Python hands over an argument's invalid byte as a surrogate.
+    flags = "--prompt=small document, na\udcef", "--generate=3", "--temperature=0"
+    printed = train("text", "--learning-rate=2e-2", *flags)
+    assert printed.endswith("at temperature 0:\nsmall document, na\\xefve\n\n")
+
+
+def test_the_sample_can_be_left_out(train):
+    assert train("text", "--steps=1", "--generate=0").endswith("wrote loss.png\n")
+
+
+@pytest.mark.parametrize(("module", "name"), [("gated_delta", "GatedDelta"), ("rwkv", "Rwkv7")])
+def test_a_recurrent_mixer_keeps_documents_apart(example, module, name):
     torch.manual_seed(0)
-    mixer = runpy.run_path(TRAIN.with_name(file))[name](16, 2, "torch")
+    mixer = getattr(getattr(example, module), name)(16, 2, "torch")
     x, doc_ids = torch.randn(2, 9, 16), torch.tensor([[1] * 4 + [2] * 5, [2] * 9])
     mixed = mixer(x, doc_ids)
     torch.testing.assert_close(mixed[:1, 4:], mixer(x[:1, 4:], doc_ids[:1, 4:]))
     torch.testing.assert_close(mixed[1:], mixer(x[1:], doc_ids[1:]))
 
 
+@MIXERS
+@pytest.mark.parametrize("prompt", [1, 8, 11])
+def test_decoding_gives_the_logits_of_one_forward(example, untrained, device, mixer, prompt):
+    model = untrained(mixer)
+    tokens = torch.randint(256, (2, 27), device=device)
+    expected = model(tokens, torch.ones_like(tokens))
+    torch.testing.assert_close(decoded(example, model, tokens, prompt), expected)
+
+
+@MIXERS
+def test_decoding_with_the_kernels_under_autocast(example, untrained, device, mixer):
+    tokens = torch.tensor([list(b"def main()")], device=device)
+    expected = untrained(mixer, layers=1)(tokens, torch.ones_like(tokens))
+    with torch.autocast(device, torch.bfloat16):
+        logits = decoded(example, untrained(mixer, "triton", layers=1), tokens, 7)
+    assert logits.dtype == torch.bfloat16
+    errors = (logits - expected).norm(dim=2) / expected.norm(dim=2)
+    assert errors.max() < 2 * torch.finfo(torch.bfloat16).eps
+
+
+@MIXERS
+def test_greedy_bytes_are_the_likeliest_of_one_forward(example, untrained, device, mixer):
+    model = untrained(mixer)
+    sample = example.generate.generate(model, b"abc", 12, temperature=0, seed=0)
+    tokens = torch.tensor([list(b"abc" + sample)], device=device)
+    assert len(sample) == 12
+    assert list(sample) == model(tokens, torch.ones_like(tokens))[0, 2:-1].argmax(1).tolist()
+
+
+def test_the_seed_decides_the_sample(example, untrained):
+    model = untrained("eva")
+    first, again, other = (example.generate.generate(model, b"a", 8, 1, seed) for seed in (0, 0, 1))
+    assert first == again != other
+
+
+def test_the_temperature_divides_the_logits(example, untrained):
+    model = untrained("eva", layers=0)
+    model.head[1].weight.zero_()
+    model.head[1].bias.fill_(-100)[:2] = torch.tensor([1.0, 3.0]).log()
+    sample = example.generate.generate(model, b"a", 1000, temperature=0.5, seed=0)
+    assert sample.count(1) == pytest.approx(900, abs=30)  # odds of 3² to 1, within 3σ
+
+
+@pytest.mark.parametrize(("encoding", "letter"), [("utf-8", "é"), ("ascii", "\\xe9")])
+def test_any_bytes_print_safely(example, encoding, letter):
+    text = example.generate.printable(b"\xc3\xa9\t\xff\x1b[2J\r\n\xc3", encoding)
+    assert text == letter + "\t\\xff\\x1b[2J\\r\n\\xc3"
+
+
 @pytest.mark.parametrize(
-    ("args", "message"),
+    ("arg", "message"),
     [
-        (["absent"], "No such file"),
-        (["short"], "needs more text than 3 bytes"),
-        (["--plot=short"], "--plot must be a .png"),
-        (["--chunk=5"], "multiple of chunk_size 5"),
+        ("absent", "No such file"),
+        ("short", "needs more text than 3 bytes"),
+        ("--plot=short", "--plot must be a .png"),
+        ("--chunk=5", "multiple of chunk_size 5"),
+        ("--prompt=", "--prompt must have at least one byte"),
+        ("--generate=-1", "--generate must be from 0"),
+        ("--generate=9999999999", "--generate must be from 0"),
+        ("--temperature=-1", "--temperature must be finite and at least 0"),
+        ("--temperature=inf", "--temperature must be finite and at least 0"),
+        ("--temperature=nan", "--temperature must be finite and at least 0"),
     ],
 )
-def test_bad_input_is_named(tmp_path, args, message):
+def test_bad_input_is_named(train, tmp_path, capsys, arg, message):
     (tmp_path / "short").write_text("ab")
-    result = train(tmp_path, *args)
-    assert result.returncode == 2
-    assert message in result.stderr
+    with pytest.raises(SystemExit, match=r"^2$"):
+        train(arg)
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert "bits/byte" not in printed.out + printed.err
     assert (tmp_path / "short").read_text() == "ab"

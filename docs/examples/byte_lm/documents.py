@@ -10,6 +10,11 @@ def earlier(x: Tensor, steps: int, doc_ids: Tensor) -> Tensor:
     return nn.functional.pad(x, (0, 0, steps, 0))[:, :length] * same[..., None]
 
 
+def end_to_end(x: Tensor) -> Tensor:
+    """`[B, T, C]` as the one row that goes with `cu_seqlens`."""
+    return x.flatten(0, 1)[None]
+
+
 def document_offsets(doc_ids: Tensor) -> Tensor:
     """`cu_seqlens` for the batch's rows laid end to end."""
     starts = doc_ids.diff(prepend=doc_ids[:, :1] - 1).flatten().nonzero()[:, 0]

@@ -1,27 +1,25 @@
 """A Gated DeltaNet mixer, as in Qwen3-Next, for rows of packed documents."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from documents import document_offsets, earlier
+from documents import document_offsets, earlier, end_to_end
+from memory import Memory
 from torch import Tensor, nn
 
 import opregistry
 
+chunked = opregistry.get("chunk_gated_delta_rule")
+recurrent = opregistry.get("fused_recurrent_gated_delta_rule")
+
 TAPS = 4
-
-
-def short_convolution(x: Tensor, weights: Tensor, doc_ids: Tensor) -> Tensor:
-    """Mix each channel of `[B, T, C]` with the few tokens before it in the same document."""
-    mixed = torch.zeros_like(x)
-    for tap, weight in enumerate(weights):
-        mixed = mixed + weight * earlier(x, TAPS - 1 - tap, doc_ids)
-    return mixed
 
 
 class GatedDelta(nn.Module):
     def __init__(self, width: int, heads: int, backend: str) -> None:
         super().__init__()
         self.heads, self.backend = heads, backend
-        self.rule = opregistry.get("chunk_gated_delta_rule")
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.taps = nn.Parameter(torch.randn(TAPS, 3 * width) * TAPS**-0.5)
         self.gates = nn.Linear(width, 2 * heads, bias=False)
@@ -33,22 +31,42 @@ class GatedDelta(nn.Module):
         self.out = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor, doc_ids: Tensor) -> Tensor:
-        qkv = nn.functional.silu(short_convolution(self.qkv(x), self.taps, doc_ids))
-        q, k, v = qkv.view(1, doc_ids.numel(), 3, self.heads, -1).unbind(2)
-        g, beta = self.gates(x).view(1, -1, 2, self.heads).unbind(2)
-        mixed, _ = self.rule(
+        qkv = self.qkv(x)
+        shifted = [end_to_end(earlier(qkv, TAPS - 1 - tap, doc_ids)) for tap in range(TAPS)]
+        out, _ = self.mix(chunked, end_to_end(x), shifted, cu_seqlens=document_offsets(doc_ids))
+        return out.view_as(x)
+
+    def decode(self, x: Tensor, memory: Memory) -> Tensor:
+        qkv = memory.extend(self.qkv(x), TAPS - 1)
+        shifted = [qkv[:, tap : tap + x.shape[1]] for tap in range(TAPS)]
+        rule = chunked if memory.state is None else recurrent
+        out, memory.state = self.mix(
+            rule, x, shifted, initial_state=memory.state, output_final_state=True
+        )
+        return out
+
+    def mix(
+        self, rule: Callable[..., Any], x: Tensor, shifted: list[Tensor], **options: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """`shifted` is what each tap of the short convolution reads, the oldest first."""
+        qkv = torch.zeros_like(shifted[0])
+        for weight, tokens in zip(self.taps, shifted, strict=True):
+            qkv = qkv + weight * tokens
+        q, k, v = nn.functional.silu(qkv).unflatten(2, (3, self.heads, -1)).unbind(2)
+        g, beta = self.gates(x).unflatten(2, (2, self.heads)).unbind(2)
+        mixed, state = rule(
             q,
             k,
             v,
             g,
             beta,
-            cu_seqlens=document_offsets(doc_ids),
             use_qk_l2norm_in_kernel=True,
             use_beta_sigmoid_in_kernel=True,
             use_gate_in_kernel=True,
             A_log=self.A_log,
             dt_bias=self.dt_bias,
             backend=self.backend,
+            **options,
         )
-        mixed = self.norm(mixed.float()).view_as(x)
-        return self.out(mixed * nn.functional.silu(self.output_gate(x)))
+        mixed = self.norm(mixed.float()).flatten(2)
+        return self.out(mixed * nn.functional.silu(self.output_gate(x))), state

@@ -1,17 +1,23 @@
 """RWKV-7's time mixing, for rows of packed documents. Its gates are plain linear maps."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from documents import document_offsets, earlier
+from documents import document_offsets, earlier, end_to_end
+from memory import Memory
 from torch import Tensor, nn
 
 import opregistry
+
+chunked = opregistry.get("chunk_rwkv7")
+recurrent = opregistry.get("fused_recurrent_rwkv7")
 
 
 class Rwkv7(nn.Module):
     def __init__(self, width: int, heads: int, backend: str) -> None:
         super().__init__()
         self.heads, self.backend = heads, backend
-        self.rule = opregistry.get("chunk_rwkv7")
         # r, w, k, v, the rate and the output gate each read their own blend of two tokens.
         self.blends = nn.Parameter(torch.rand(6, width))
         self.maps = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(6))
@@ -23,24 +29,39 @@ class Rwkv7(nn.Module):
         self.out = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor, doc_ids: Tensor) -> Tensor:
-        before = earlier(x, 1, doc_ids)
+        before = end_to_end(earlier(x, 1, doc_ids))
+        out, _ = self.mix(chunked, end_to_end(x), before, cu_seqlens=document_offsets(doc_ids))
+        return out.view_as(x)
+
+    def decode(self, x: Tensor, memory: Memory) -> Tensor:
+        before = memory.extend(x, 1)[:, :-1]
+        rule = chunked if memory.state is None else recurrent
+        out, memory.state = self.mix(
+            rule, x, before, initial_state=memory.state, output_final_state=True
+        )
+        return out
+
+    def mix(
+        self, rule: Callable[..., Any], x: Tensor, before: Tensor, **options: Any
+    ) -> tuple[Tensor, Tensor | None]:
         r, w, k, v, rate, gate = (
-            linear(x.lerp(before, blend)).view(1, doc_ids.numel(), self.heads, -1)
+            linear(x.lerp(before, blend)).unflatten(2, (self.heads, -1))
             for linear, blend in zip(self.maps, self.blends, strict=True)
         )
         rate, erased = rate.sigmoid(), nn.functional.normalize(k * self.erase, dim=-1)
         k = k * rate
-        mixed, _ = self.rule(
+        mixed, state = rule(
             r,
             w + self.decay_bias.to(w.dtype),
             k,
             v,
             -erased,
             erased * rate,
-            cu_seqlens=document_offsets(doc_ids),
+            scale=1.0,  # the two ops' defaults differ
             decay="logit",
             backend=self.backend,
+            **options,
         )
-        mixed = self.norm(mixed[0].flatten(1).float()).view_as(v)
+        mixed = self.norm(mixed.flatten(2).flatten(0, 1).float()).view_as(v)
         mixed = mixed + (r * k * self.bonus).sum(-1, keepdim=True) * v
-        return self.out((mixed * gate.sigmoid()).view_as(x))
+        return self.out((mixed * gate.sigmoid()).flatten(2)), state

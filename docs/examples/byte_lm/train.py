@@ -1,22 +1,30 @@
-"""Train a small byte-level language model, and plot its loss."""
+"""Train a small byte-level language model, plot its loss, and continue a prompt with it."""
 
 import argparse
 import math
+import os
 import statistics
+import sys
 from pathlib import Path
 
 import torch
 from corpus import Corpus, standard_library
+from generate import generate, printable
 from matplotlib.figure import Figure
 from model import ByteModel, Settings
 from tqdm import tqdm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MIXERS = {"eva": "EVA", "gated-delta": "Gated delta rule", "rwkv7": "RWKV-7"}
+LONGEST_SAMPLE = 1_000_000
 
 
-def train(corpus: Corpus, args: argparse.Namespace, backend: str) -> list[float]:
-    """Each step's loss, in bits per byte."""
+def autocast() -> torch.autocast:
+    return torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda")
+
+
+def train(corpus: Corpus, args: argparse.Namespace, backend: str) -> tuple[ByteModel, list[float]]:
+    """The model, and each step's loss, in bits per byte."""
     torch.manual_seed(args.seed)
     settings = Settings(
         args.width, args.heads, args.layers, args.window, args.chunk, backend, args.mixer
@@ -29,7 +37,7 @@ def train(corpus: Corpus, args: argparse.Namespace, backend: str) -> list[float]
     losses = []
     for _ in (progress := tqdm(range(args.steps), desc=backend, unit="step")):
         tokens, doc_ids, targets = (x.to(DEVICE) for x in corpus.sample(args.batch, args.context))
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+        with autocast():
             logits = model(tokens, doc_ids)
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
         optimizer.zero_grad()
@@ -39,7 +47,7 @@ def train(corpus: Corpus, args: argparse.Namespace, backend: str) -> list[float]
         schedule.step()
         losses.append(loss.item() / math.log(2))
         progress.set_postfix_str(f"{losses[-1]:.2f} bits/byte", refresh=False)
-    return losses
+    return model, losses
 
 
 def plot(curves: dict[str, list[float]], title: str, path: Path) -> None:
@@ -82,6 +90,9 @@ def make_parser() -> argparse.ArgumentParser:
         help="give it twice to compare two backends from the same seed (default: auto)",
     )
     add("--plot", type=Path, default=Path("loss.png"), help="a .png to write (default: loss.png)")
+    add("--prompt", type=os.fsencode, default="def ", help="text to continue (default: 'def ')")
+    add("--generate", type=int, default=200, help="bytes to add to it, or 0 (default: 200)")
+    add("--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)")
     return parser
 
 
@@ -92,15 +103,22 @@ def main() -> None:
         parser.error(f"--width must be a multiple of twice --heads {args.heads}, got {args.width}")
     if args.plot.suffix != ".png" or not args.plot.parent.is_dir():
         parser.error(f"--plot must be a .png file in an existing folder, got {args.plot}")
+    if not args.prompt:
+        parser.error("--prompt must have at least one byte")
+    if not 0 <= args.generate <= LONGEST_SAMPLE:
+        parser.error(f"--generate must be from 0 to {LONGEST_SAMPLE:,}, got {args.generate}")
+    if not 0 <= args.temperature < math.inf:
+        parser.error(f"--temperature must be finite and at least 0, got {args.temperature}")
     try:
         corpus = Corpus(args.files or standard_library())
         if len(corpus.bytes) <= args.context:
             parser.error(f"--context {args.context} needs more text than {len(corpus.bytes)} bytes")
         print(f"{len(corpus.bytes):,} bytes in {corpus.documents:,} documents, on {DEVICE}")
-        curves = {backend: train(corpus, args, backend) for backend in args.backend or ["auto"]}
+        runs = {backend: train(corpus, args, backend) for backend in args.backend or ["auto"]}
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
+    curves = {backend: losses for backend, (_, losses) in runs.items()}
     for backend, losses in curves.items():
         final = statistics.mean(losses[-max(1, args.steps // 10) :])
         print(f"{backend}: {losses[0]:.3f} bits/byte at first, {final:.3f} over the last tenth")
@@ -109,6 +127,13 @@ def main() -> None:
         print(f"gap between backends: mean {statistics.mean(gaps):.4f}, largest {max(gaps):.4f}")
     plot(curves, f"{MIXERS[args.mixer]}, {args.context:,} bytes of context", args.plot)
     print(f"wrote {args.plot}")
+
+    if args.generate:
+        for backend, (model, _) in runs.items():
+            with autocast():
+                sample = generate(model, args.prompt, args.generate, args.temperature, args.seed)
+            print(f"\nsample from {backend}, at temperature {args.temperature:g}:")
+            print(printable(args.prompt + sample, sys.stdout.encoding or "utf-8"))
 
 
 if __name__ == "__main__":
