@@ -103,11 +103,9 @@ def poisoned_memory():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quicker_interpreter():
+def hasten_interpreter(assign):
     """Skip the interpreter's work that changes no result, which is half of its time."""
     if not INTERPRETING:
-        yield
         return
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
@@ -125,7 +123,12 @@ def quicker_interpreter():
 
     # It computes a check for every integer operation, and outside debug mode never reads it.
     options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    assign(InterpretedFunction, "__call__", call)
+    assign(interpreter_builder, "options", options)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(InterpretedFunction, "__call__", call)
-        patch.setattr(interpreter_builder, "options", options)
+        hasten_interpreter(patch.setattr)
         yield

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.benchmarks import __main__ as command
-from tests.benchmarks import dplr, eva, measure, wy
+from tests.benchmarks import dplr, eva, measure, parallel, wy
 from wy_ops import compat
 
 SMALL = eva.Row(1, 256, heads=2, head_size=32, window=64, chunk=2, document_ends=(5, 150, 256))
@@ -60,6 +60,19 @@ def test_the_checked_heads_depend_on_no_others(row, contender):
     errors = measure.errors(row, measure.step(contender(row, inputs), d_outs), inputs, d_outs)
     assert len(errors) == len(inputs) + len(d_outs)
     assert max(errors.values()) < 6e-3
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        wy.Row(1, 1024, 2, 2, 16, document_ends=(900, 1024)),
+        dplr.Row(1, 8, 2, 16),
+        eva.Row(1, 64, heads=2, head_size=16, window=32),
+    ],
+)
+def test_a_fake_rank_gets_the_repeated_rows_result(row):
+    difference, _ = parallel.sharded(row, 4, *row.make_inputs("cpu"), lambda *args: None)
+    assert difference < 1e-3
 
 
 def test_the_table_shows_failures_and_nan():

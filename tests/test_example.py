@@ -3,6 +3,7 @@
 import importlib
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -78,6 +79,25 @@ def test_both_backends_learn_a_named_file_alike(train, mixer):
     assert "in 18 documents" in printed
     assert float(re.search(r"largest ([\d.]+)", printed)[1]) < 0.02
     assert re.findall(r"sample from (\w+)", printed) == ["triton", "torch"]
+
+
+@pytest.mark.parametrize(("mixer", "ranks"), [("eva", 3), ("gated-delta", 2), ("rwkv7", 2)])
+def test_torchrun_matches_one_process(train, device, mixer, ranks):
+    args = [f"--mixer={mixer}", "--steps=20", "--batch=3", "--generate=2", "--collectives=gloo"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command = [
+        *torchrun,
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+        FOLDER / "train.py",
+    ]
+    printed = subprocess.check_output([*command, *SMALL, *args], text=True, timeout=600)
+    pattern = r"([\d.]+) bits/byte at first, ([\d.]+)"
+    (sharded,), (alone,) = (re.findall(pattern, text) for text in (printed, train(*args)))
+    # The last printed digit, or on a GPU what bfloat16 rounding grows to.
+    expected = pytest.approx(list(map(float, alone)), abs=0.0011 if device == "cpu" else 0.01)
+    assert list(map(float, sharded)) == expected
+    assert printed.count("sample from auto") == 1
 
 
 def test_a_greedy_sample_recites_the_text(train):

@@ -67,7 +67,7 @@ def test_slots_hold_each_token_once(device, lengths, spare):
 
 @triton.jit(do_not_specialize=["length", "sequences", "cuts"])
 def _list_segments(out, offsets, length, sequences, cuts):
-    segment = segment_at(tl.program_id(0), offsets, length, sequences, 32, 64, cuts, 16)
+    segment = segment_at(tl.program_id(0), offsets, None, length, sequences, 32, 64, cuts, 16)
     for i in tl.static_range(9):
         tl.store(out + 9 * tl.program_id(0) + i, segment[i].to(tl.int32))
 

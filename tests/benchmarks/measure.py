@@ -16,7 +16,7 @@ from tests.benchmarks.rows import Call, Contender, Row, Tensors
 _REST_SECONDS = 0.5
 
 
-def _times(function: Callable[[], Any]) -> list[float]:
+def medians(function: Callable[[], Any]) -> list[float]:
     """Two medians, in ms."""
     times = []
     for _ in range(2):
@@ -30,8 +30,8 @@ def ceilings() -> dict[str, float]:
     a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
     source, target = torch.randn(2, 2**28, device="cuda")
     return {
-        "flops_per_ms": 2 * 8192**3 / min(_times(lambda: a @ b.T)),
-        "bytes_per_ms": 2 * source.nbytes / min(_times(lambda: target.copy_(source))),
+        "flops_per_ms": 2 * 8192**3 / min(medians(lambda: a @ b.T)),
+        "bytes_per_ms": 2 * source.nbytes / min(medians(lambda: target.copy_(source))),
     }
 
 
@@ -80,8 +80,8 @@ def time_prepared() -> dict[str, Any]:
 
     def times() -> dict[str, Any]:
         return {
-            "forward_ms": _times(torch.no_grad()(call.run)),
-            "training_ms": _times(lambda: step(call, d_outs)),
+            "forward_ms": medians(torch.no_grad()(call.run)),
+            "training_ms": medians(lambda: step(call, d_outs)),
         }
 
     torch.cuda.reset_peak_memory_stats()

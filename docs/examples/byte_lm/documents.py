@@ -1,13 +1,16 @@
 """Keeping the documents of a packed row apart."""
 
+import shards
 from torch import Tensor, nn
 
 
 def earlier(x: Tensor, steps: int, doc_ids: Tensor) -> Tensor:
-    """For each token of `[B, T, C]`, the one `steps` before it in its document, or else zeros."""
-    length = x.shape[1]
-    same = nn.functional.pad(doc_ids, (steps, 0))[:, :length] == doc_ids
-    return nn.functional.pad(x, (0, 0, steps, 0))[:, :length] * same[..., None]
+    """For each token of `[B, T, C]`, the one `steps` before it in its document, or else zeros.
+
+    `x` may be a shard, and `doc_ids` are always those of whole rows.
+    """
+    same = nn.functional.pad(doc_ids, (steps, 0))[:, : doc_ids.shape[1]] == doc_ids
+    return shards.with_preceding(x, steps)[:, : x.shape[1]] * shards.own(same)[..., None]
 
 
 def end_to_end(x: Tensor) -> Tensor:

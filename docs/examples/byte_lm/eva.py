@@ -1,5 +1,6 @@
 """An EVA attention mixer with rotary positions, for rows of packed documents."""
 
+import shards
 import torch
 from memory import Memory
 from torch import Tensor, nn
@@ -32,12 +33,13 @@ class Eva(nn.Module):
 
     def forward(self, x: Tensor, doc_ids: Tensor) -> Tensor:
         mixed = eva_attention(
-            *self.project(x, 0),
+            *self.project(x, shards.first_token(x)),
             self.mu,
             self.phi,
             window_size=self.window,
             chunk_size=self.chunk,
-            doc_ids=doc_ids,
+            doc_ids=shards.own(doc_ids),
+            cp_group=shards.group(),
             backend=self.backend,
         )
         return self.out(mixed.transpose(1, 2).flatten(2))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import shards
 import torch
 from documents import document_offsets, earlier, end_to_end
 from memory import Memory
@@ -33,7 +34,10 @@ class GatedDelta(nn.Module):
     def forward(self, x: Tensor, doc_ids: Tensor) -> Tensor:
         qkv = self.qkv(x)
         shifted = [end_to_end(earlier(qkv, TAPS - 1 - tap, doc_ids)) for tap in range(TAPS)]
-        out, _ = self.mix(chunked, end_to_end(x), shifted, cu_seqlens=document_offsets(doc_ids))
+        offsets = document_offsets(doc_ids)
+        out, _ = self.mix(
+            chunked, end_to_end(x), shifted, cu_seqlens=offsets, cp_group=shards.group()
+        )
         return out.view_as(x)
 
     def decode(self, x: Tensor, memory: Memory) -> Tensor:

@@ -59,6 +59,7 @@ class ByteModel(nn.Module):
         )
 
     def forward(self, tokens: Tensor, doc_ids: Tensor) -> Tensor:
+        """`tokens` are this process's shard of the rows, and `doc_ids` are whole."""
         x = self.embedding(tokens)
         for block in self.blocks:
             x = block(x, doc_ids)

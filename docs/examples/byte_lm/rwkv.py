@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import shards
 import torch
 from documents import document_offsets, earlier, end_to_end
 from memory import Memory
@@ -30,7 +31,10 @@ class Rwkv7(nn.Module):
 
     def forward(self, x: Tensor, doc_ids: Tensor) -> Tensor:
         before = end_to_end(earlier(x, 1, doc_ids))
-        out, _ = self.mix(chunked, end_to_end(x), before, cu_seqlens=document_offsets(doc_ids))
+        offsets = document_offsets(doc_ids)
+        out, _ = self.mix(
+            chunked, end_to_end(x), before, cu_seqlens=offsets, cp_group=shards.group()
+        )
         return out.view_as(x)
 
     def decode(self, x: Tensor, memory: Memory) -> Tensor:

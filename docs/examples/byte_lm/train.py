@@ -7,16 +7,22 @@ import statistics
 import sys
 from pathlib import Path
 
+import shards
 import torch
+import torch.distributed as dist
 from corpus import Corpus, standard_library
+from documents import end_to_end
+from gated_delta import TAPS
 from generate import generate, printable
 from matplotlib.figure import Figure
 from model import ByteModel, Settings
+from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MIXERS = {"eva": "EVA", "gated-delta": "Gated delta rule", "rwkv7": "RWKV-7"}
 LONGEST_SAMPLE = 1_000_000
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def autocast() -> torch.autocast:
@@ -35,17 +41,25 @@ def train(corpus: Corpus, args: argparse.Namespace, backend: str) -> tuple[ByteM
         optimizer, lambda step: min((step + 1) / 20, 1 - step / args.steps)
     )
     losses = []
-    for _ in (progress := tqdm(range(args.steps), desc=backend, unit="step")):
+    for _ in (progress := tqdm(range(args.steps), desc=backend, unit="step", disable=RANK > 0)):
         tokens, doc_ids, targets = (x.to(DEVICE) for x in corpus.sample(args.batch, args.context))
+        if args.mixer != "eva":
+            # `cu_seqlens` go with one row, so that row is what the processes share.
+            doc_ids = doc_ids + corpus.documents * torch.arange(args.batch, device=DEVICE)[:, None]
+            tokens, doc_ids, targets = map(end_to_end, (tokens, doc_ids, targets))
         with autocast():
-            logits = model(tokens, doc_ids)
-            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+            logits = model(shards.own(tokens), doc_ids).flatten(0, 1)
+            loss = cross_entropy(logits, shards.own(targets).flatten(), reduction="sum")
+            loss = loss / (targets >= 0).sum()
         optimizer.zero_grad()
         loss.backward()
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                shards.total(parameter.grad)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
-        losses.append(loss.item() / math.log(2))
+        losses.append(shards.total(loss.detach()).item() / math.log(2))
         progress.set_postfix_str(f"{losses[-1]:.2f} bits/byte", refresh=False)
     return model, losses
 
@@ -89,6 +103,11 @@ def make_parser() -> argparse.ArgumentParser:
         choices=["auto", "triton", "torch"],
         help="give it twice to compare two backends from the same seed (default: auto)",
     )
+    add(
+        "--collectives",
+        default="cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo",
+        help="torch.distributed's backend under torchrun (default: %(default)s)",
+    )
     add("--plot", type=Path, default=Path("loss.png"), help="a .png to write (default: loss.png)")
     add("--prompt", type=os.fsencode, default="def ", help="text to continue (default: 'def ')")
     add("--generate", type=int, default=200, help="bytes to add to it, or 0 (default: 200)")
@@ -109,15 +128,30 @@ def main() -> None:
         parser.error(f"--generate must be from 0 to {LONGEST_SAMPLE:,}, got {args.generate}")
     if not 0 <= args.temperature < math.inf:
         parser.error(f"--temperature must be finite and at least 0, got {args.temperature}")
+    if RANKS > 1 and (args.context % RANKS or args.context < TAPS * RANKS):
+        parser.error(
+            f"--context must make {RANKS} equal shards of {TAPS} bytes or more, got {args.context}"
+        )
+    if dist.is_torchelastic_launched():
+        if DEVICE == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        dist.init_process_group(args.collectives)
     try:
         corpus = Corpus(args.files or standard_library())
         if len(corpus.bytes) <= args.context:
             parser.error(f"--context {args.context} needs more text than {len(corpus.bytes)} bytes")
-        print(f"{len(corpus.bytes):,} bytes in {corpus.documents:,} documents, on {DEVICE}")
+        if RANK == 0:
+            print(f"{len(corpus.bytes):,} bytes in {corpus.documents:,} documents, on {DEVICE}")
         runs = {backend: train(corpus, args, backend) for backend in args.backend or ["auto"]}
     except (OSError, ValueError) as error:
         parser.error(str(error))
+    if shards.group():
+        dist.destroy_process_group()
+    if RANK == 0:
+        report(runs, args)
 
+
+def report(runs: dict[str, tuple[ByteModel, list[float]]], args: argparse.Namespace) -> None:
     curves = {backend: losses for backend, (_, losses) in runs.items()}
     for backend, losses in curves.items():
         final = statistics.mean(losses[-max(1, args.steps // 10) :])

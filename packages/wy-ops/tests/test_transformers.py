@@ -371,6 +371,8 @@ def test_keywords(qwen, tokens):
         assert not torch.allclose(qwen(ids, scale=0.0).logits, expected)
         with pytest.raises(ValueError, match="cp_context"):
             qwen(ids, cp_context=object())
+        with pytest.raises(ValueError, match="cp_group"):
+            qwen(ids, cp_group=object())
 
 
 def test_wins_over_other_kernels(modules, build, tokens, monkeypatch):

@@ -1,6 +1,7 @@
 """One call of a recurrence, as its launchers take it."""
 
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -8,7 +9,9 @@ from ops_common._configs import Config, Table
 from ops_common._launch import operand, packed_operand
 from ops_common._recurrence.chunks import find_chunks
 from ops_common._recurrence.plan import plan_scan
-from ops_common._recurrence.segments import segment_arguments
+from ops_common._recurrence.relay import Relay
+from ops_common._recurrence.segments import Cuts
+from ops_common._replay import replay
 from ops_common._sizes import block_width
 
 
@@ -25,17 +28,18 @@ def values_first(state: Tensor | None, v_first: bool) -> Tensor | None:
 
 
 class Call:
-    def __init__(self, configs: Table, p: Any, table: Tensor | None) -> None:
+    def __init__(self, configs: Table, p: Any, table: Tensor | None, relay: Relay | None) -> None:
         """`p` is a problem of `operator`, with aligned k and v. `table` is that of the chunks."""
         self.batch, length, self.heads, self.value = p.v.shape
         self.key, self._itemsize, self._configs = p.k.shape[3], p.k.itemsize, configs
         plan = plan_scan(p.k, p.v)
         self.chunks = find_chunks(self.batch, length, p.cu_seqlens, plan.chunk, table)
-        self.split, self.cuttable = plan.split, plan.cuttable
-        self.segments = self.batch * self.split.cuts + self.chunks.sequences
+        self.cuts = Cuts(self.chunks, plan.split, relay.edges if relay else None)
+        self.cuttable = plan.cuttable or relay is not None
+        self.segments = self.batch * self.cuts.split.cuts + self.chunks.sequences
         # Tiles do not shrink for small heads, so the shapes tested on a GPU are all that there are.
         self.width = max(block_width(self.key), 64)
-        self.segment_arguments = segment_arguments(self.chunks, self.split, self.heads)
+        self.segment_arguments = self.cuts.arguments(self.heads)
         self._made: dict[tuple[int, bool, int], tuple[Tensor, Any]] = {}
 
     def config(self, kernel: str) -> Config:
@@ -50,3 +54,39 @@ class Call:
             make = operand if self.chunks.offsets is None else packed_operand
             self._made[key] = x, make(x, self.chunks.size, config.descriptors, columns)
         return self._made[key][1]
+
+
+_Call = TypeVar("_Call", bound=Call)
+
+
+def run_steps(
+    make: Callable[[], _Call],
+    steps: tuple[Callable[[_Call], None], Callable[[_Call], None]],
+    chained: tuple[Tensor, Tensor, bool],
+    relay: Relay | None,
+    tensors: Sequence[Tensor | None],
+    *settings: Hashable,
+) -> None:
+    """`replay` the launches up to step 1 of `segments`, its chain, and those from step 3 on.
+
+    `chained` are the arguments of `Cuts.chain`.
+    """
+    before, after = steps
+
+    def finish(x: _Call) -> None:
+        if x.cuttable:
+            x.cuts.chain(*chained)
+        after(x)
+
+    def whole() -> None:
+        before(x := make())
+        finish(x)
+
+    settings = before.__code__, *settings
+    if relay is None:
+        replay(whole, tensors, *settings)
+        return
+    x, tensors = make(), [*tensors, relay.edges]
+    replay(lambda: before(x), tensors, *settings)
+    x.cuts.exchange(relay, *chained)
+    replay(lambda: finish(x), tensors, *settings)

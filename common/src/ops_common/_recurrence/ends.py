@@ -60,7 +60,7 @@ def first_state(
         ones = block.identity_row + tl.arange(0, VALUES)[:, None] == tl.arange(0, K)[None, :]
         state = ones.to(tl.float32)
     else:
-        rows = open_rows(carried, segment.cut if REVERSE else segment.cut - 1, block.head)
+        rows = open_rows(carried, segment.cut if REVERSE else segment.opening, block.head)
         state = load_tile(rows, block.row, block.height, VALUES, K)
     return state
 
@@ -80,7 +80,7 @@ def leave_state(
         if (segment.earlier if REVERSE else segment.later) == 0:
             store_state(wanted, segment.sequence, block.head, block.row, state)
     elif REVERSE:
-        store_tile(open_rows(carried, segment.cut - 1, block.head), block.row, block.height, state)
+        store_tile(open_rows(carried, segment.opening, block.head), block.row, block.height, state)
     elif block.identity_row < 0:
         store_tile(open_rows(carried, segment.cut, block.head), block.row, block.height, state)
     else:

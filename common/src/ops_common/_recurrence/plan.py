@@ -7,7 +7,8 @@ which leaves room for its partial chunk, and may leave a slot empty.
 **Cuts.** A scan has one program for each sequence and head, too few to fill a GPU when sequences
 are long and heads few. A long sequence is then cut every `span` tokens into segments that are
 scanned side by side. A row's cuts are at least `span` apart, so the one before token p can be
-numbered `p // span - 1` without knowing the other sequences.
+numbered `p // span - 1` without knowing the other sequences. A row that is one rank's shard has
+two more cuts, at its ends, which take its first and last numbers.
 """
 
 import functools
@@ -93,10 +94,11 @@ def plan_scan(k: Tensor, v: Tensor) -> Plan:
     return Plan(v.shape[0], v.shape[1], v.shape[2] * cdiv(v.shape[3], 128), chunk, v.device)
 
 
-def allocate_cuts(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def allocate_cuts(k: Tensor, v: Tensor, sharded: bool) -> tuple[Tensor, Tensor]:
     """For each cut and head: the state there as `[V, K]`, and Mᵀ of the segment that ends there."""
     plan, heads, key = plan_scan(k, v), v.shape[2], padded(k.shape[3])
     # `torch.compile` specialises on sizes 0 and 1, so these have two entries to spare.
     cuts = cut_capacity(plan.batch, plan.length, plan.programs, plan.device) + 2
+    cuts += 2 * plan.batch if sharded else 0
     single = functools.partial(v.new_empty, dtype=torch.float32)
     return single(cuts, heads, padded(v.shape[3]), key), single(cuts, heads, key, key)

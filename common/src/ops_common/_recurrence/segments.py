@@ -8,10 +8,13 @@ A segment acts on the state as S ↦ MS + N, which gives an exact method in thre
 
 A first segment starts from the initial state and so needs no M, and a last one needs no step 1.
 Gradients of states flow back through the same M, transposed. All states here are held as `[V, K]`.
+
+In one rank's shard, the `edges` of `relay` name the sequences that have segments on other ranks.
 """
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,6 +22,7 @@ from torch import Tensor
 from ops_common._launch import exact_precision, pointer_operand
 from ops_common._recurrence.chunks import Chunks, last_start
 from ops_common._recurrence.plan import Split
+from ops_common._recurrence.relay import Relay
 from ops_common._replay import launch
 from ops_common._sizes import block_width, cdiv
 from ops_common._tile import Value, load_tile, open_rows, store_tile
@@ -36,16 +40,21 @@ class Segment(NamedTuple):
     slot: tl.tensor
     """That of its first chunk."""
     earlier: tl.tensor
-    """How many of the sequence's segments come before it."""
+    """How many of the sequence's segments come before it. Those on other ranks count as one."""
     later: tl.tensor
     cut: tl.tensor
-    """The number of the cut at its end. The one at its start is `cut - 1`."""
+    """The number of the cut at its end."""
+    opening: tl.tensor
+    """That of the cut at its start."""
+    closing: tl.tensor
+    """That of the sequence's last cut."""
 
 
 @triton.jit
 def segment_at(
     index: tl.tensor,
     offsets: Value,
+    edges: Value,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
@@ -53,8 +62,13 @@ def segment_at(
     cuts: tl.tensor,
     CHUNK: tl.constexpr,
     BEFORE_CUT: tl.constexpr = False,
+    AFTER_CUT: tl.constexpr = False,
 ) -> Segment:
-    """The first indices give the segment after each cut; the rest, each sequence's first one."""
+    """The first indices give the segment after each cut; the rest, each sequence's first one.
+
+    With either flag, only segments beside a cut are wanted. The rest of the indices, one for each
+    row of a shard, then give the one beside its end or its start.
+    """
     total = cuts * sequences if offsets is None else cuts
     at_cut = index < total
     mark = tl.where(at_cut, (index % tl.maximum(cuts, 1) + 1) * span, 0)
@@ -64,6 +78,8 @@ def segment_at(
         slot = batch * tl.cdiv(length, CHUNK)
     else:
         sequence = index - total
+        if edges is not None and (BEFORE_CUT or AFTER_CUT):
+            sequence = tl.maximum(tl.load(edges + (1 if BEFORE_CUT else 0)), 0)
         if at_cut:
             sequence = last_start(offsets, sequences, mark - 1, None)
         batch = tl.zeros_like(index)
@@ -73,13 +89,25 @@ def segment_at(
     earlier = tl.where(at_cut, tl.cdiv(tl.maximum(mark - first, 1), span), 0)
     exists = earlier < count
     if BEFORE_CUT:
-        earlier -= 1
+        earlier = tl.where(at_cut, earlier, count) - 1
     later = count - 1 - earlier
     start = first + earlier * span
     stop = tl.where(later > 0, start + span, end)
     slot += earlier * (span // CHUNK)
     cut = batch * cuts + start // span
-    return Segment(exists, batch, sequence, start, stop, slot, earlier, later, cut)
+    opening, closing = cut - 1, cut + later - 1
+    if edges is not None:
+        name = 0 if offsets is None else sequence
+        enters, leaves = tl.load(edges) == name, tl.load(edges + 1) == name
+        opening = batch * (cuts + 2) + start // span
+        closing = tl.where(leaves, batch * (cuts + 2) + cuts + 1, opening + later)
+        cut = tl.where(later > 0, opening + 1, closing)
+        earlier, later = earlier + enters.to(tl.int32), later + leaves.to(tl.int32)
+        if BEFORE_CUT or AFTER_CUT:
+            exists &= (later if BEFORE_CUT else earlier) > 0
+    return Segment(
+        exists, batch, sequence, start, stop, slot, earlier, later, cut, opening, closing
+    )
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -87,6 +115,7 @@ def _chain(
     carried: Value,
     maps: Value,
     offsets: Value,
+    edges: Value,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
@@ -101,14 +130,17 @@ def _chain(
 ) -> None:
     head, row = tl.program_id(0) % heads, 16 * tl.program_id(1)
     second = segment_at(
-        tl.program_id(0) // heads, offsets, length, sequences, span, uncut, cuts, CHUNK
-    )
-    if second.earlier != 1:
+        tl.program_id(0) // heads, offsets, edges, length, sequences, span, uncut, cuts, CHUNK,
+        AFTER_CUT=True,
+    )  # fmt: skip
+    if ~second.exists | (second.earlier != 1):
         return
     for step in tl.range(second.later, num_stages=1):
-        cut = second.cut + (second.later - 1 - step if REVERSE else step)
-        source = open_rows(carried, cut if REVERSE else cut - 1, head)
-        target = open_rows(carried, cut - 1 if REVERSE else cut, head)
+        index = second.later - 1 - step if REVERSE else step
+        opening = second.opening + index
+        cut = tl.where(index < second.later - 1, opening + 1, second.closing)
+        source = open_rows(carried, cut if REVERSE else opening, head)
+        target = open_rows(carried, opening if REVERSE else cut, head)
         matrix = open_rows(maps, cut, head)
         state = load_tile(target, row, row + 16, 16, K)
         for inner in tl.range(0, matrix.width, INNER, num_stages=1):
@@ -122,24 +154,58 @@ def _chain(
         tl.debug_barrier()  # other threads read it in the next step
 
 
-def segment_arguments(chunks: Chunks, split: Split, heads: int) -> dict[str, Any]:
-    """What a kernel needs for `segment_at`."""
-    sizes = {"length": chunks.length, "sequences": chunks.sequences, "heads": heads}
-    return {"offsets": chunks.offsets, "CHUNK": chunks.size, **sizes, **split._asdict()}
+class Cuts(NamedTuple):
+    """Where one call's sequences are cut."""
 
+    chunks: Chunks
+    split: Split
+    edges: Tensor | None
 
-def chain(carried: Tensor, maps: Tensor, chunks: Chunks, split: Split, reverse: bool) -> None:
-    """Step 2, in place: from each segment's N in `carried [cuts, H, V, K]` to the true states."""
-    heads, rows, width = carried.shape[1:]
-    launch(
-        _chain,
-        (chunks.batch * split.cuts * heads, cdiv(rows, 16)),
-        pointer_operand(carried),
-        pointer_operand(maps),
-        **segment_arguments(chunks, split, heads),
-        K=block_width(width),
-        INNER=min(block_width(width), 8192 // block_width(width)),
-        PRECISION=exact_precision(),
-        REVERSE=reverse,
-        num_warps=8,
-    )
+    @property
+    def indices(self) -> int:
+        """How many `segment_at` takes with a flag."""
+        return self.chunks.batch * (self.split.cuts + (self.edges is not None))
+
+    def arguments(self, heads: int) -> dict[str, Any]:
+        """What a kernel needs for `segment_at`."""
+        chunks, split, edges = self
+        sizes = {"length": chunks.length, "sequences": chunks.sequences, "heads": heads}
+        tensors = {"offsets": chunks.offsets, "edges": edges}
+        return {"CHUNK": chunks.size, **tensors, **sizes, **split._asdict()}
+
+    def chain(self, carried: Tensor, maps: Tensor, reverse: bool) -> None:
+        """Step 2, in place: from each segment's N in `carried [cuts, H, V, K]` to true states."""
+        heads, rows, width = carried.shape[1:]
+        launch(
+            _chain,
+            (self.indices * heads, cdiv(rows, 16)),
+            pointer_operand(carried),
+            pointer_operand(maps),
+            **self.arguments(heads),
+            K=block_width(width),
+            INNER=min(block_width(width), 8192 // block_width(width)),
+            PRECISION=exact_precision(),
+            REVERSE=reverse,
+            num_warps=8,
+        )
+
+    def exchange(self, relay: Relay, carried: Tensor, maps: Tensor, reverse: bool) -> None:
+        """Between steps 1 and 2, put the state from other ranks at the shard's first cut."""
+        batch, value, key = self.chunks.batch, *carried.shape[2:]
+        carried = carried[: batch * (self.split.cuts + 2)]
+        entering, leaving = (-1, 0) if reverse else (0, -1)
+        # Chained from a zero state above the identity, the segments give the shard's N above its M.
+        wide = torch.nn.functional.pad(carried, (0, 0, 0, key))
+        rows = wide.unflatten(0, (batch, -1))
+        rows[:, entering].zero_().diagonal(-value, 2, 3).fill_(1)
+        self.chain(wide, maps, reverse)
+        theirs, first = relay.gather(rows[:, leaving].flatten(0, 1), reverse)
+        if ranks := len(theirs):
+            # The ranks are now the segments, each one token long.
+            offsets = None
+            if first is not None:
+                offsets = torch.cat([first.new_zeros(1), first, first.new_full([1], ranks + 1)])
+            shards = Chunks(1, 1, ranks + 1, 1 if first is None else 2, 0, offsets, None)
+            states, matrices = theirs.split([value, key], 2)
+            Cuts(shards, Split(1, 0, ranks), None).chain(states, matrices, reverse=False)
+            carried.unflatten(0, (batch, -1))[:, entering] = states[-1].unflatten(0, (batch, -1))

@@ -13,27 +13,33 @@ from ops_common._dtypes import autocast, distinct, promote
 from ops_common._gradients import needs_gradient
 from ops_common._recurrence.operator import check_sequences, define_recurrence
 from ops_common._sequences import own_offsets
+from ops_common._shards import Group, failing_together, own_shard
 
 _OPERATOR = define_recurrence("dplr_ops", "delta_rule", DeltaRule, SCHEMA, allocate_kept)
 
 
-def chunked(p: DeltaRule, with_final: bool, backend: str) -> tuple[Tensor, Tensor | None]:
+def chunked(
+    p: DeltaRule, with_final: bool, backend: str, cp_group: Group | None = None
+) -> tuple[Tensor, Tensor | None]:
     """The op, on a checked problem that holds the caller's own tensors."""
-    v = autocast(p.v)
+    v, shard = autocast(p.v), own_shard(cp_group, p.v.shape[1])
     operands = promote(p.q, p.k, v, p.a, p.b)
     chosen = choose_backend(backend, operands[0])
     w = p.w.float() if chosen == "triton" and p.w.dtype == torch.float64 else p.w
-    p = DeltaRule._make([*operands, *distinct(w, p.initial), own_offsets(p.cu_seqlens, v), *p[8:]])
+    offsets = own_offsets(p.cu_seqlens, v, shard)
+    p = DeltaRule._make([*operands, *distinct(w, p.initial), offsets, *p[8:]])
     training = needs_gradient(p[:7])
     if chosen == "torch":
         p = activated(p)
-    out, final = _OPERATOR.apply(chosen, with_final, training, *p)
+    out, final = _OPERATOR.apply(chosen, shard.group, with_final, training, *p)
     return out.to(v.dtype), final
 
 
-def _run(p: DeltaRule, output_final_state: bool, backend: str) -> tuple[Tensor, Tensor | None]:
+def _run(
+    p: DeltaRule, output_final_state: bool, backend: str, cp_group: Group | None
+) -> tuple[Tensor, Tensor | None]:
     check_sequences(p.k, p.v, p.cu_seqlens, p.initial, p.v_first, "H")
-    return chunked(p, check_flag("output_final_state", output_final_state), backend)
+    return chunked(p, check_flag("output_final_state", output_final_state), backend, cp_group)
 
 
 def chunk_dplr_delta_rule(
@@ -54,6 +60,7 @@ def chunk_dplr_delta_rule(
     chunk_size: int | None = None,
     disable_recompute: bool = False,
     cu_seqlens_cpu: Tensor | None = None,
+    cp_group: Group | None = None,
     cp_context: None = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
@@ -72,17 +79,20 @@ def chunk_dplr_delta_rule(
         state_v_first: both states are `[N, H, V, K]`.
         lower_bound, safe_gate, chunk_size, disable_recompute, cu_seqlens_cpu: fla's hints, which
             change nothing here. The kernels find out for themselves which chunks decay mildly.
-        cp_context: fla's context parallelism. Only None is accepted.
+        cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
+            `cu_seqlens` and both states are then those of the whole.
+        cp_context: fla's context parallelism. Only None is accepted: use `cp_group`.
         backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
 
     Returns:
         `o [B, T, H, V]` in `v`'s type, and the final state or None. The state is float32,
         or float64 for such inputs.
     """
-    check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
-    tensors = q, k, v, a, b, gk, initial_state, cu_seqlens
-    p = check_delta_rule(*tensors, scale, "log", state_v_first, DPLR_NAMES)
-    return _run(p, output_final_state, backend)
+    with failing_together(cp_group):
+        check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
+        tensors = q, k, v, a, b, gk, initial_state, cu_seqlens
+        p = check_delta_rule(*tensors, scale, "log", state_v_first, DPLR_NAMES)
+        return _run(p, output_final_state, backend, cp_group)
 
 
 def chunk_rwkv7(
@@ -104,6 +114,7 @@ def chunk_rwkv7(
     chunk_size: int | None = None,
     disable_recompute: bool = False,
     cu_seqlens_cpu: Tensor | None = None,
+    cp_group: Group | None = None,
     cp_context: None = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
@@ -116,8 +127,9 @@ def chunk_rwkv7(
 
     The other arguments and the results are those of `chunk_dplr_delta_rule`.
     """
-    check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
-    tensors = r, k, v, a, b, w, initial_state, cu_seqlens
-    scale = 1.0 if scale is None else scale
-    p = check_delta_rule(*tensors, scale, decay, state_v_first, RWKV7_NAMES)
-    return _run(p, output_final_state, backend)
+    with failing_together(cp_group):
+        check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
+        tensors = r, k, v, a, b, w, initial_state, cu_seqlens
+        scale = 1.0 if scale is None else scale
+        p = check_delta_rule(*tensors, scale, decay, state_v_first, RWKV7_NAMES)
+        return _run(p, output_final_state, backend, cp_group)

@@ -50,7 +50,7 @@ class Kept(NamedTuple):
     """In a packed row, each slot's first token and end."""
 
 
-def allocate_kept(p: DeltaRule, training: bool) -> Kept:
+def allocate_kept(p: DeltaRule, training: bool, sharded: bool) -> Kept:
     plan, (batch, length, heads, _) = plan_scan(p.k, p.v), p.v.shape
     slots, key, value = plan.slots(p.cu_seqlens), padded(p.k.shape[3]), padded(p.v.shape[3])
     return Kept(
@@ -59,6 +59,6 @@ def allocate_kept(p: DeltaRule, training: bool) -> Kept:
         p.v.new_empty(batch, heads, length, plan.chunk),
         p.v.new_empty((slots, heads, key, value) if training else 0),
         p.v.new_empty((batch, heads, length, value) if training else 0),
-        *allocate_cuts(p.k, p.v),
+        *allocate_cuts(p.k, p.v, sharded),
         None if p.cu_seqlens is None else p.cu_seqlens.new_empty(slots, 2),
     )

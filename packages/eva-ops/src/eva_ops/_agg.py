@@ -37,7 +37,7 @@ class _Agg(torch.autograd.Function):
         backend: str,
     ) -> Tensor:
         inputs = q, k, v, pooled_k, pooled_v, window_mask, chunk_mask
-        ctx.backend, ctx.settings = backend, (None, scale, window, chunk)
+        ctx.backend, ctx.settings = backend, (None, scale, window, chunk, None)
         out, lse = _operators.aggregate(backend, *inputs, *ctx.settings)
         ctx.save_for_backward(*inputs, out, lse)
         return out

@@ -54,10 +54,11 @@ def aggregate_backward(a: Aggregation, *rest: Tensor) -> list[Tensor]:
 
 
 @_operator(
-    Aggregation, ", Tensor out, Tensor lse, Tensor d_out, Tensor mu, Tensor phi, Tensor[] saved"
+    Aggregation,
+    ", Tensor out, Tensor lse, Tensor d_out, Tensor mu, Tensor phi, Tensor[] saved, str group",
 )
 def attention_backward(
-    a: Aggregation, out: Tensor, lse: Tensor, d_out: Tensor, mu: Tensor, phi: Tensor, saved: Any
+    a: Aggregation, out: Tensor, lse: Tensor, d_out: Tensor, mu: Tensor, phi: Tensor, *rest: Any
 ) -> list[Tensor]:
     """`aggregate_backward` and `pool_backward` in one: dq, dk, dv, dμ and dφ."""
     return [dense_like(x) for x in a[:3]] + [mu.new_empty(mu.shape), phi.new_empty(phi.shape)]

@@ -40,11 +40,13 @@ class Aggregation(NamedTuple):
     scale: float
     window: int
     chunk: int
+    earlier: int | None
+    """In one rank's shard, how many of the summaries are those of the ranks before it."""
 
 
 AGGREGATION = (
     "Tensor q, Tensor k, Tensor v, Tensor pooled_k, Tensor pooled_v, Tensor? window_mask, "
-    "Tensor? chunk_mask, Tensor? bounds, float scale, SymInt window, SymInt chunk"
+    "Tensor? chunk_mask, Tensor? bounds, float scale, SymInt window, SymInt chunk, SymInt? earlier"
 )
 
 

@@ -8,22 +8,26 @@ from ops_common._dtypes import autocast, distinct, promote
 from ops_common._gradients import needs_gradient
 from ops_common._recurrence.operator import check_sequences
 from ops_common._sequences import own_offsets
+from ops_common._shards import Group, failing_together, own_shard
 from wy_ops import _operators
 from wy_ops._arguments import check_delta_rule
 from wy_ops._problems import DeltaRule
 from wy_ops._torch.activations import activated
 
 
-def chunked(p: DeltaRule, with_final: bool, backend: str) -> tuple[Tensor, Tensor | None]:
+def chunked(
+    p: DeltaRule, with_final: bool, backend: str, cp_group: Group | None = None
+) -> tuple[Tensor, Tensor | None]:
     """The op, on a checked problem that holds the caller's own tensors."""
-    v = autocast(p.v)
+    v, shard = autocast(p.v), own_shard(cp_group, p.v.shape[1])
     operands = promote(p.q, p.k, v)
     chosen = choose_backend(backend, operands[0])
-    p = DeltaRule._make([*operands, *distinct(*p.optional), own_offsets(p.cu_seqlens, v), *p[9:]])
+    offsets = own_offsets(p.cu_seqlens, v, shard)
+    p = DeltaRule._make([*operands, *distinct(*p.optional), offsets, *p[9:]])
     training = needs_gradient(p[:8])
     if chosen == "torch":
         p = activated(p)
-    out, final = _operators.delta_rule.apply(chosen, with_final, training, *p)
+    out, final = _operators.delta_rule.apply(chosen, shard.group, with_final, training, *p)
     return out.to(v.dtype), final
 
 
@@ -49,6 +53,7 @@ def chunk_gated_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
     transpose_state_layout: bool = False,
+    cp_group: Group | None = None,
     cp_context: None = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
@@ -73,17 +78,20 @@ def chunk_gated_delta_rule(
         allow_neg_eigval: double that sigmoid.
         chunk_size, cu_seqlens_cpu, chunk_indices: fla's hints, which change nothing here.
         transpose_state_layout: fla's older name for `state_v_first`.
-        cp_context: fla's context parallelism. Only None is accepted.
+        cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
+            `cu_seqlens` and both states are then those of the whole.
+        cp_context: fla's context parallelism. Only None is accepted: use `cp_group`.
         backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
 
     Returns:
         `o [B, T, HV, V]` in `v`'s type, and the final state or None. The state is float32,
         or float64 for such inputs.
     """
-    p = check_delta_rule(
-        *(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens),
-        *(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel),
-        *(allow_neg_eigval, state_v_first, transpose_state_layout, chunk_size, cp_context),
-    )
-    check_sequences(k, v, cu_seqlens, initial_state, p.v_first, "HV")
-    return chunked(p, check_flag("output_final_state", output_final_state), backend)
+    with failing_together(cp_group):
+        p = check_delta_rule(
+            *(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens),
+            *(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel),
+            *(allow_neg_eigval, state_v_first, transpose_state_layout, chunk_size, cp_context),
+        )
+        check_sequences(k, v, cu_seqlens, initial_state, p.v_first, "HV")
+        return chunked(p, check_flag("output_final_state", output_final_state), backend, cp_group)

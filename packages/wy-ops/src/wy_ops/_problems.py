@@ -55,13 +55,13 @@ class Prepared(NamedTuple):
     """In a packed row, each slot's first token and end."""
 
 
-def allocate_prepared(p: DeltaRule, training: bool) -> Prepared:
+def allocate_prepared(p: DeltaRule, training: bool, sharded: bool) -> Prepared:
     plan, heads = plan_scan(p.k, p.v), p.v.shape[2]
     slots = plan.slots(p.cu_seqlens)
     return Prepared(
         p.v.new_empty(slots, heads, VECTORS, plan.chunk, dtype=torch.float32),
         p.v.new_empty(slots, heads, 2 * plan.chunk, plan.chunk),
-        *allocate_cuts(p.k, p.v),
+        *allocate_cuts(p.k, p.v, sharded),
         None if p.cu_seqlens is None else p.cu_seqlens.new_empty(slots, 2),
     )
 

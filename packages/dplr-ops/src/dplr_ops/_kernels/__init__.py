@@ -10,13 +10,13 @@ from dplr_ops._kernels.hard_gradients import hard_gradients
 from dplr_ops._kernels.levels import prepare_hard
 from dplr_ops._kernels.operands import Operands, Scanned
 from dplr_ops._kernels.prepare import prepare
-from dplr_ops._kernels.scan import scan
+from dplr_ops._kernels.scan import Direction, map_segments, scan
 from dplr_ops._kernels.step import step as step
 from dplr_ops._problem import DeltaRule, Kept
 from ops_common._launch import aligned, staged
-from ops_common._recurrence.call import by_head, contiguous, values_first
+from ops_common._recurrence.call import by_head, contiguous, run_steps, values_first
 from ops_common._recurrence.plan import plan_scan
-from ops_common._replay import replay
+from ops_common._recurrence.relay import Relay
 
 
 def _readable(p: DeltaRule) -> DeltaRule:
@@ -24,39 +24,63 @@ def _readable(p: DeltaRule) -> DeltaRule:
     return DeltaRule._make([*map(aligned, p[:6]), contiguous(p.initial), *p[7:]])
 
 
-def delta_rule(given: DeltaRule, out: Tensor, final: Tensor | None, tensors: list[Tensor]) -> None:
+def delta_rule(
+    given: DeltaRule, out: Tensor, final: Tensor | None, tensors: list[Tensor], relay: Relay | None
+) -> None:
     p, kept = _readable(given), Kept(*tensors)
     scores = [torch.empty_like(kept.inverses) for _ in range(3)]
 
-    def run() -> None:
-        x, (o,) = Operands(p, kept, scores), by_head(*buffers)
-        ends = values_first(p.initial, p.v_first), values_first(final, p.v_first)
+    def way(x: Operands) -> Direction:
+        return Direction(x.v, values_first(p.initial, p.v_first), kept.carried, reverse=False)
+
+    def before(x: Operands) -> None:
         x.chunks.fill_table()
         prepare(x, forward=True)
         prepare_hard(x, forward=True)
-        scan(x, x.v, o, ends, x.forward, kept.carried, reverse=False)
+        map_segments(x, way(x))
+
+    def after(x: Operands) -> None:
+        (o,) = by_head(*buffers)
+        scan(x, way(x), o, values_first(final, p.v_first), x.forward)
         x.chunks.clear_tail(o)
 
     with staged(out) as buffers:
-        replay(run, [*p[:8], *buffers, final, *kept, *scores], *p[8:], plan_scan(p.k, p.v).split)
+        run_steps(
+            lambda: Operands(p, kept, scores, relay),
+            (before, after),
+            (kept.carried, kept.maps, False),
+            relay,
+            [*p[:8], *buffers, final, *kept, *scores],
+            *p[8:],
+            plan_scan(p.k, p.v).split,
+        )
 
 
 def delta_rule_backward(
-    given: DeltaRule, tensors: list[Tensor], d_out: Tensor, d_final: Tensor | None, grads: list[Any]
+    given: DeltaRule,
+    tensors: list[Tensor],
+    d_out: Tensor,
+    d_final: Tensor | None,
+    grads: list[Any],
+    relay: Relay | None,
 ) -> None:
     p, kept = _readable(given), Kept(*tensors)
     d_out, d_final, d_initial = aligned(d_out), contiguous(d_final), grads[6]
     backward = Scanned(torch.empty_like(kept.states), torch.empty_like(kept.updates))
     d_carried = torch.empty_like(kept.carried)
 
-    def run() -> None:
-        x = Operands(p, kept, [t.as_strided(like.shape, like.stride()) for t in room])
-        do, dq, dk, dv, *rest = by_head(d_out, *buffers)
-        ends = values_first(d_final, p.v_first), values_first(d_initial, p.v_first)
+    def way() -> Direction:
+        return Direction(by_head(d_out)[0], values_first(d_final, p.v_first), d_carried, True)
+
+    def before(x: Operands) -> None:
         if not x.fused:
             prepare(x, forward=False)
         prepare_hard(x, forward=False)
-        scan(x, do, dv, ends, backward, d_carried, reverse=True)
+        map_segments(x, way())
+
+    def after(x: Operands) -> None:
+        do, dq, dk, dv, *rest = by_head(d_out, *buffers)
+        scan(x, way(), dv, values_first(d_initial, p.v_first), backward)
         gradients(x, do, backward, [dq, dk, *rest])
         hard_gradients(x, do, backward, [dq, dk, *rest])
         x.chunks.clear_tail(dq, dk, dv, *rest)
@@ -66,5 +90,14 @@ def delta_rule_backward(
         like = kept.inverses
         fits = p.k.shape[3] >= like.shape[3]
         room = [buffers[i] if fits else torch.empty_like(like) for i in (0, 1, 3)]
-        used = [*p[:8], d_out, d_final, d_initial, *buffers, *kept, *backward, d_carried, *room]
-        replay(run, used, *p[8:], plan_scan(p.k, p.v).split)
+        run_steps(
+            lambda: Operands(
+                p, kept, [t.as_strided(like.shape, like.stride()) for t in room], relay
+            ),
+            (before, after),
+            (d_carried, kept.maps, True),
+            relay,
+            [*p[:8], d_out, d_final, d_initial, *buffers, *kept, *backward, d_carried, *room],
+            *p[8:],
+            plan_scan(p.k, p.v).split,
+        )

@@ -11,6 +11,7 @@ from ops_common._configs import Config
 from ops_common._launch import pointer_operand, triton_type
 from ops_common._recurrence.call import Call, by_head
 from ops_common._recurrence.inverse import inverse_precision
+from ops_common._recurrence.relay import Relay
 from ops_common._sizes import cdiv
 
 
@@ -22,9 +23,9 @@ class Scanned(NamedTuple):
 
 
 class Operands(Call):
-    def __init__(self, p: DeltaRule, kept: Kept, scores: list[Tensor]) -> None:
+    def __init__(self, p: DeltaRule, kept: Kept, scores: list[Tensor], relay: Relay | None) -> None:
         """`p`'s tensors are aligned. `scores` are Aqk, Aqb and Aak, as `[B, H, T, chunk]`."""
-        super().__init__(TABLE, p, kept.table)
+        super().__init__(TABLE, p, kept.table, relay)
         self.q, self.k, self.v, self.a, self.b, self.w = by_head(*p[:6])
         self.kept, self.scores = kept, scores
         self.forward = Scanned(kept.states, kept.updates)

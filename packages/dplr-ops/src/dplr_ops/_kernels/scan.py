@@ -5,7 +5,7 @@ Each run of one kind has a loop of its own, so that the loads are pipelined and 
 With no `out` to write, it finds what each segment does to the state.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,9 +14,10 @@ from torch import Tensor
 from dplr_ops._kernels.operands import Operands, Scanned
 from dplr_ops._kernels.steps import Scan, fused_step, stored_step
 from dplr_ops._kernels.triangles import bit_mask, lag, pinned_lag
+from ops_common._configs import Config
 from ops_common._launch import operand, pointer_operand
 from ops_common._recurrence.ends import first_state, is_idle, leave_state, own_block
-from ops_common._recurrence.segments import SIZES, chain, segment_at
+from ops_common._recurrence.segments import SIZES, segment_at
 from ops_common._recurrence.states import state_operand
 from ops_common._replay import launch
 from ops_common._sizes import cdiv
@@ -82,6 +83,7 @@ def _dplr_scan(
     states: Value,
     updates: Value,
     offsets: Value,
+    edges: Value,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
@@ -102,8 +104,9 @@ def _dplr_scan(
     MAPPING: tl.constexpr = out is None
     block = own_block(heads, blocks, height, VALUES)
     segment = segment_at(
-        block.index, offsets, length, sequences, span, uncut, cuts, CHUNK, maps is not None
-    )
+        block.index, offsets, edges, length, sequences, span, uncut, cuts, CHUNK,
+        BEFORE_CUT=MAPPING and not REVERSE, AFTER_CUT=MAPPING and REVERSE,
+    )  # fmt: skip
     if is_idle(segment, block):
         return
     state = first_state(given, carried, segment, block, VALUES, K, MAPPING, REVERSE)
@@ -148,49 +151,55 @@ def _dplr_scan(
     leave_state(state, wanted, carried, maps, segment, block, MAPPING, REVERSE)
 
 
-def scan(
-    x: Operands,
-    values: Tensor,
-    out: Tensor,
-    ends: tuple[Tensor | None, Tensor | None],
-    left: Scanned,
-    carried: Tensor,
-    reverse: bool,
-) -> None:
-    """From V, or dO, and the first of the `ends`, to `out`, the other end and what is `left`."""
+class Direction(NamedTuple):
+    """What a scan starts from: V and the initial state, or their like for the gradients."""
 
+    values: Tensor
+    given: Tensor | None
+    carried: Tensor
+    reverse: bool
+
+
+def _config(x: Operands) -> Config:
     stored = "dplr.wide_decay_scan" if x.w.itemsize > x.k.itemsize else "dplr.scan"
-    config = x.config("dplr.fused_scan" if x.fused else stored)
+    return x.config("dplr.fused_scan" if x.fused else stored)
 
-    def start(segments: int, identity: bool, **outputs: Any) -> None:
-        blocks = cdiv(x.value, config.resident) + identity * cdiv(x.key, config.resident)
-        launch(
-            _dplr_scan,
-            (segments * x.heads * blocks,),
-            **x.factors(config),
-            v=x.tokens(values, config, config.resident),
-            **x.matrices(config),
-            given=state_operand(ends[0]),
-            carried=pointer_operand(carried),
-            maps=pointer_operand(x.kept.maps) if identity else None,
-            **dict.fromkeys(["out", "wanted", "states", "updates"]) | outputs,
-            **x.shared | x.segment_arguments,
-            blocks=blocks,
-            height=x.value,
-            VALUES=config.resident,
-            K=x.width,
-            FUSED=x.fused,
-            REVERSE=reverse,
-            **config.options,
-        )
 
+def _launch(x: Operands, way: Direction, segments: int, identity: bool, **outputs: Any) -> None:
+    config = _config(x)
+    blocks = cdiv(x.value, config.resident) + identity * cdiv(x.key, config.resident)
+    launch(
+        _dplr_scan,
+        (segments * x.heads * blocks,),
+        **x.factors(config),
+        v=x.tokens(way.values, config, config.resident),
+        **x.matrices(config),
+        given=state_operand(way.given),
+        carried=pointer_operand(way.carried),
+        maps=pointer_operand(x.kept.maps) if identity else None,
+        **dict.fromkeys(["out", "wanted", "states", "updates"]) | outputs,
+        **x.shared | x.segment_arguments,
+        blocks=blocks,
+        height=x.value,
+        VALUES=config.resident,
+        K=x.width,
+        FUSED=x.fused,
+        REVERSE=way.reverse,
+        **config.options,
+    )
+
+
+def map_segments(x: Operands, way: Direction) -> None:
     if x.cuttable:
-        start(x.batch * x.split.cuts, not reverse)
-        chain(carried, x.kept.maps, x.chunks, x.split, reverse)
+        _launch(x, way, x.cuts.indices, identity=not way.reverse)
+
+
+def scan(x: Operands, way: Direction, out: Tensor, wanted: Tensor | None, left: Scanned) -> None:
+    """Write the output or dV, the state at the far end, and what is `left` for each chunk."""
     # Stored scores leave no shared memory for a descriptor's stores to go through.
-    stores = config.pointers(not x.fused)
-    outputs = {"out": x.tokens(out, stores, config.resident), "wanted": state_operand(ends[1])}
+    stores = _config(x).pointers(not x.fused)
+    outputs = {"out": x.tokens(out, stores, stores.resident), "wanted": state_operand(wanted)}
     if left.states.numel():
-        outputs["states"] = operand(left.states, x.width, stores.descriptors, config.resident)
-        outputs["updates"] = x.tokens(left.updates, stores, config.resident)
-    start(x.segments, False, **outputs)
+        outputs["states"] = operand(left.states, x.width, stores.descriptors, stores.resident)
+        outputs["updates"] = x.tokens(left.updates, stores, stores.resident)
+    _launch(x, way, x.segments, False, **outputs)

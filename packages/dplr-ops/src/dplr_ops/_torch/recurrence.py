@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dplr_ops._problem import DeltaRule
 from ops_common._recurrence.gather import Slots, invert_unit_lower, keys_first
+from ops_common._recurrence.relay import Relay, scan_across
 
 _CHUNK = 32
 
@@ -23,7 +24,6 @@ class _Chunked:
     """Tensors are `[B, slots, H, rows, …]`. `readers` has q above a, and `writers` k above b."""
 
     def __init__(self, p: DeltaRule) -> None:
-        self.problem = p
         self.slots = Slots(p.v.shape[1], p.cu_seqlens, _CHUNK, p.v.device)
         q, k, self.v, a, b, self.g = (self.slots.gather(x) for x in p[:6])
         # With its own token's decay folded in, q reads the state before its step, as a does.
@@ -51,26 +51,24 @@ class _Chunked:
             span = span * (self.row >> level == self.token >> level)
             yield span, (span @ self.g).exp(), later & ((self.row ^ self.row.T) >> level == 1)
 
-    def scan(self) -> tuple[Tensor, Tensor, Tensor]:
+    def scan(self, v: Tensor, initial: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each chunk's incoming state, V above U, and outgoing state."""
-        state = initial = keys_first(self.problem, self.problem.initial)
-        state = state[: self.v.shape[0]]
+        state = initial[: v.shape[0]]
         a, writers = (self.readers * self.read)[..., _CHUNK:, :], self.writers * self.write
-        within = self.pairs[..., _CHUNK:, :_CHUNK] @ self.v
+        within = self.pairs[..., _CHUNK:, :_CHUNK] @ v
         steps = []
         for c in range(self.slots.count):
             incoming = self.slots.restart(c, state, initial, self.slots.opens)
             u = self.inverse[:, c] @ (a[:, c] @ incoming + within[:, c])
-            written = _stack(self.v[:, c], u)
+            written = _stack(v[:, c], u)
             state = self.total[:, c] * incoming + writers[:, c].mT @ written
             steps.append((incoming, written, state))
         states, values, outgoing = (torch.stack(x, 1) for x in zip(*steps, strict=True))
         return states, values, outgoing
 
-    def reverse_scan(self, do: Tensor, d_final: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def reverse_scan(self, do: Tensor, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each chunk's H, dO above Z, and dS."""
-        grad = final = keys_first(self.problem, d_final)
-        grad = grad[: self.v.shape[0]]
+        grad = final[: do.shape[0]]
         b, readers = (self.writers * self.write)[..., _CHUNK:, :], self.readers * self.read
         within = self.pairs[..., :_CHUNK, _CHUNK:].mT @ do
         steps = []
@@ -83,20 +81,32 @@ class _Chunked:
         return hs, d_reads, grads
 
 
-def delta_rule(p: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor]) -> None:
+def delta_rule(
+    p: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor], relay: Relay | None
+) -> None:
     x = _Chunked(p)
-    states, values, outgoing = x.scan()
+    states, values, outgoing = scan_across(
+        relay, x.scan, x.v, keys_first(p, p.initial), x.slots.last, False
+    )
     q = (x.readers * x.read)[..., :_CHUNK, :]
     out.copy_(x.slots.scatter(q @ states + x.pairs[..., :_CHUNK, :] @ values))
     x.slots.write_states(p, final, outgoing, x.slots.last)
 
 
 def delta_rule_backward(
-    p: DeltaRule, kept: list[Tensor], d_out: Tensor, d_final: Tensor | None, grads: list[Tensor]
+    p: DeltaRule,
+    kept: list[Tensor],
+    d_out: Tensor,
+    d_final: Tensor | None,
+    grads: list[Tensor],
+    relay: Relay | None,
 ) -> None:
     x = _Chunked(p)
-    states, values, _ = x.scan()
-    h, d_reads, d_states = x.reverse_scan(x.slots.gather(d_out), d_final)
+    states, values, _ = scan_across(
+        relay, x.scan, x.v, keys_first(p, p.initial), x.slots.last, False
+    )
+    do, final = x.slots.gather(d_out), keys_first(p, d_final)
+    h, d_reads, d_states = scan_across(relay, x.reverse_scan, do, final, x.slots.first, True)
     dv = (x.writers * x.write)[..., :_CHUNK, :] @ h + x.pairs[..., :_CHUNK].mT @ d_reads
 
     d_readers, d_writers = x.read * (d_reads @ states.mT), x.write * (values @ h.mT)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from eva_ops._exchange import return_gradients
 from eva_ops._kernels.decode import Steps as Steps
 from eva_ops._kernels.decode import decode as decode
 from eva_ops._kernels.forward import attend
@@ -55,11 +56,15 @@ def attention_backward(
     mu: Tensor,
     phi: Tensor,
     saved: list[Tensor],
+    group: str,
 ) -> None:
     x, d_out = Operands(a), aligned(d_out)
     with staged(*outputs[:3]) as (dq, dk, dv):
         statistics = grad_q(x, aligned(out), d_out, lse, dq)
-        inputs = pooling_inputs(mu, phi, saved, grad_summaries(x, d_out, statistics))
+        d_pooled = return_gradients(
+            group, grad_summaries(x, d_out, statistics), a.k.shape[2] // a.chunk
+        )
+        inputs = pooling_inputs(mu, phi, saved, d_pooled)
         _finish_sums(outputs[3:], grad_kv(x, d_out, statistics, dk, dv, inputs))
 
 

@@ -83,6 +83,7 @@ def _eva_forward(
     window: tl.tensor,
     chunk: tl.tensor,
     summaries: tl.tensor,
+    earlier: Value,
     RESIDENT: tl.constexpr,
     STREAMED: tl.constexpr,
     K: tl.constexpr,
@@ -93,7 +94,7 @@ def _eva_forward(
     PACKED: tl.constexpr = bounds is not None
     DENSE: tl.constexpr = masks is not None
     batch, head, slot = place(slots, heads)
-    row = Row(bounds, batch, length, window, chunk, summaries)
+    row = Row(bounds, batch, length, window, chunk, summaries, earlier)
     kv_head = head // group
     tokens = open_rows(k, batch, kv_head), open_rows(v, batch, kv_head)
     pooled = open_rows(pooled_k, batch, kv_head), open_rows(pooled_v, batch, kv_head)

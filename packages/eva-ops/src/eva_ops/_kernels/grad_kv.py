@@ -38,6 +38,7 @@ def _eva_grad_kv(
     window: tl.tensor,
     chunk: tl.tensor,
     summaries: tl.tensor,
+    earlier: Value,
     RESIDENT: tl.constexpr,
     STREAMED: tl.constexpr,
     K: tl.constexpr,
@@ -45,7 +46,7 @@ def _eva_grad_kv(
     PRECISION: tl.constexpr,
 ) -> None:
     batch, head, slot = place(slots, heads)
-    row = Row(bounds, batch, length, window, chunk, summaries)
+    row = Row(bounds, batch, length, window, chunk, summaries, earlier)
     scale = tl.cast(scale, tl.float32)
 
     start, tiles = token_tiles(row, slot, RESIDENT)
@@ -85,6 +86,8 @@ def grad_kv(
     config = x.config("eva.grad_kv")
     slots = x.slots(config.resident)
     sums = parameter_sums(x.k, slots if pooling else 0)
+    # Only the pooling's backward reads summaries here, and only a shard's own.
+    own = {} if x.earlier is None else {"summaries": x.k.shape[2] // x.chunk}
     _eva_grad_kv[(slots * x.k.shape[0] * x.k.shape[1],)](
         *map(pointer_operand, (x.k, x.v)),
         *streamed(config, x.q, d_out),
@@ -96,6 +99,6 @@ def grad_kv(
         sums,
         slots=slots,
         heads=x.k.shape[1],
-        **x.arguments(config),
+        **x.arguments(config) | own,
     )
     return sums

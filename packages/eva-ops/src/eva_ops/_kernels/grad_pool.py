@@ -186,7 +186,7 @@ def _eva_grad_pool(
     PRECISION: tl.constexpr,
 ) -> None:
     batch, head, slot = place(slots, heads)
-    row = Row(None, batch, length, chunk, chunk, tl.cdiv(length, chunk))
+    row = Row(None, batch, length, chunk, chunk, tl.cdiv(length, chunk), None)
     start = slot * TILE
     stop = tl.minimum(start + TILE, length)
     index = start + tl.arange(0, TILE)

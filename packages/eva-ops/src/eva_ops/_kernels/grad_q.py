@@ -36,6 +36,7 @@ def _eva_grad_q(
     window: tl.tensor,
     chunk: tl.tensor,
     summaries: tl.tensor,
+    earlier: Value,
     RESIDENT: tl.constexpr,
     STREAMED: tl.constexpr,
     K: tl.constexpr,
@@ -45,7 +46,7 @@ def _eva_grad_q(
     PACKED: tl.constexpr = bounds is not None
     DENSE: tl.constexpr = masks is not None
     batch, head, slot = place(slots, heads)
-    row = Row(bounds, batch, length, window, chunk, summaries)
+    row = Row(bounds, batch, length, window, chunk, summaries, earlier)
     kv_head = head // group
     tokens = open_rows(k, batch, kv_head), open_rows(v, batch, kv_head)
     pooled = open_rows(pooled_k, batch, kv_head), open_rows(pooled_v, batch, kv_head)

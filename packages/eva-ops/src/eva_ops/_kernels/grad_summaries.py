@@ -11,7 +11,15 @@ from torch import Tensor
 
 from eva_ops._kernels.operands import Operands, streamed
 from eva_ops._kernels.query_stream import Readers, key_gradients
-from eva_ops._kernels.segments import SIZES, Row, anchor, document_at, first_reader, summary_tiles
+from eva_ops._kernels.segments import (
+    SIZES,
+    Row,
+    anchor,
+    document_at,
+    first_reader,
+    summary_at,
+    summary_tiles,
+)
 from ops_common import _device
 from ops_common._launch import pointer_operand
 from ops_common._sizes import cdiv
@@ -43,6 +51,7 @@ def _eva_grad_summaries(
     window: tl.tensor,
     chunk: tl.tensor,
     summaries: tl.tensor,
+    earlier: Value,
     RESIDENT: tl.constexpr,
     STREAMED: tl.constexpr,
     K: tl.constexpr,
@@ -59,7 +68,7 @@ def _eva_grad_summaries(
     slot, part = work // parts, work % parts
     batch, head = matrix // heads, matrix % heads
 
-    row = Row(bounds, batch, length, window, chunk, summaries)
+    row = Row(bounds, batch, length, window, chunk, summaries, earlier)
     scale = tl.cast(scale, tl.float32)
     part_length = tl.cdiv(length, parts * STREAMED) * STREAMED
 
@@ -68,10 +77,10 @@ def _eva_grad_summaries(
         document = document_at(row, anchor(row, start))
         stop = tl.minimum(start + RESIDENT, summaries)
         if bounds is not None:
-            stop = tl.minimum(stop, document.stop // chunk)
+            stop = tl.minimum(stop, summary_at(row, document.stop))
         readers = Readers(
             tl.maximum(first_reader(row, document, start), part * part_length),
-            tl.minimum(document.stop, (part + 1) * part_length),
+            tl.minimum(tl.minimum(document.stop, length), (part + 1) * part_length),
             first_reader(row, document, start + tl.arange(0, RESIDENT)),
             first_reader(row, document, stop - 1),
             start,
@@ -96,8 +105,9 @@ def grad_summaries(x: Operands, d_out: Tensor, statistics: Tensor) -> list[Tenso
     slots = cdiv(x.summaries, config.resident)
     wanted = _PROGRAMS_PER_PROCESSOR * _device.current_device().processors
     parts = max(1, min(wanted // (slots * batch * heads), length // _LEAST_PART, _MOST_PARTS))
+    allocate = x.k.new_zeros if x.earlier and x.bounds is not None else x.k.new_empty
     grads = [
-        pooled.new_empty(batch, parts, *pooled.shape[1:], dtype=torch.float32)
+        allocate(batch, parts, *pooled.shape[1:], dtype=torch.float32)
         for pooled in (x.pooled_k, x.pooled_v)
     ]
     _eva_grad_summaries[(slots * parts * batch * heads,)](

@@ -32,14 +32,15 @@ class Operands:
     """What the four attention kernels have in common."""
 
     def __init__(self, a: Aggregation) -> None:
-        q, k, v, pooled_k, pooled_v, window_mask, chunk_mask, bounds, scale, window, chunk = a
+        q, k, v, pooled_k, pooled_v, window_mask, chunk_mask, bounds, scale, window, chunk = a[:-1]
         masks = window_mask, chunk_mask
         self.q, self.k, self.v = aligned(q), aligned(k), aligned(v)
         self.bounds, self.scale, self.window, self.chunk = bounds, scale, window, chunk
-        self.summaries = pooled_k.shape[2]
+        self.summaries, self.earlier = pooled_k.shape[2], a.earlier
         if bounds is None:
             # No query sees the rest, and they may be uninitialised.
-            self.summaries = min(self.summaries, (q.shape[2] - 1) // window * window // chunk)
+            seen = (a.earlier or 0) + (q.shape[2] - 1) // window * window // chunk
+            self.summaries = min(self.summaries, seen)
         # A descriptor cannot be empty, so k and v then stand in. They are never read.
         self.pooled_k = aligned(pooled_k[:, :, : self.summaries]) if self.summaries else self.k
         self.pooled_v = aligned(pooled_v[:, :, : self.summaries]) if self.summaries else self.v
@@ -72,6 +73,7 @@ class Operands:
             "window": self.window,
             "chunk": self.chunk,
             "summaries": self.summaries,
+            "earlier": self.earlier,
             "RESIDENT": config.resident,
             "STREAMED": config.streamed,
             "K": block_width(self.k.shape[3]),

@@ -11,6 +11,8 @@ The grid cannot depend on where documents lie, which only the device knows. So i
 program gets a *slot* of one tile's length and takes every tile that starts there: one, except where
 segments meet. That loop over tiles turns off hoisting, which would hold registers through the inner
 loops and make them spill.
+
+In one rank's shard, tokens are counted from the shard's start and summaries from the whole row's.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +24,7 @@ from ops_common._sizes import cdiv
 from ops_common._tile import Value
 
 # Kernel arguments that Triton must not compile variants for.
-SIZES = ("slots", "heads", "length", "chunk", "summaries")
+SIZES = ("slots", "heads", "length", "chunk", "summaries", "earlier")
 
 
 class Row(NamedTuple):
@@ -34,6 +36,8 @@ class Row(NamedTuple):
     window: tl.tensor
     chunk: tl.tensor
     summaries: tl.tensor
+    earlier: Any
+    """In a shard, the summaries before it. Otherwise None."""
 
 
 class Document(NamedTuple):
@@ -72,8 +76,13 @@ def document_at(row: Row, token: tl.tensor) -> Document:
     """The document of a token, or of each in a vector. Later tokens get the last document."""
     if row.bounds is None:
         zero = token * 0
-        return Document(zero, zero + row.length, zero, zero == 0)
+        start, stop = zero, zero + row.length
+        if row.earlier is not None:
+            start, stop = start - row.earlier * row.chunk, stop + 1
+        return Document(start, stop, zero, zero == 0)
     else:
+        if row.earlier is not None:
+            token = tl.maximum(token, 0)
         index = row.batch.to(tl.int64) * row.length + tl.minimum(token, row.length - 1)
         entry = row.bounds + index * 3
         origin = tl.load(entry + 2)
@@ -87,7 +96,16 @@ def round_down(document: Document, token: tl.tensor, size: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def summary_at(row: Row, token: tl.tensor) -> tl.tensor:
+    if row.earlier is not None:
+        token += row.earlier * row.chunk
+    return token // row.chunk
+
+
+@triton.jit
 def anchor(row: Row, summary: tl.tensor) -> tl.tensor:
+    if row.earlier is not None:
+        summary -= row.earlier
     return tl.minimum(summary, row.length // row.chunk) * row.chunk + row.chunk - 1
 
 
@@ -95,6 +113,8 @@ def anchor(row: Row, summary: tl.tensor) -> tl.tensor:
 def first_reader(row: Row, document: Document, summary: tl.tensor) -> tl.tensor:
     """The first query that sees a summary; at or past the document's end if none does."""
     reader = round_down(document, anchor(row, summary), row.window) + row.window
+    if row.earlier is not None:
+        reader = tl.where(summary < row.earlier, 0, reader)
     return tl.where(document.real, reader, document.stop)
 
 
@@ -104,8 +124,8 @@ def segment_at(row: Row, token: tl.tensor) -> Segment:
     window_start = round_down(document, token, row.window)
     start = tl.maximum(window_start, document.start)
     stop = tl.minimum(window_start + row.window, document.stop)
-    summary_start = document.start // row.chunk
-    summary_stop = tl.minimum(start // row.chunk, row.summaries)
+    summary_start = summary_at(row, document.start)
+    summary_stop = tl.minimum(summary_at(row, start), row.summaries)
     summary_stop = tl.where(document.real, tl.maximum(summary_stop, summary_start), summary_start)
     return Segment(start, stop, summary_start, summary_stop, document)
 
@@ -135,4 +155,7 @@ def summary_tiles(row: Row, slot: tl.tensor, TILE: tl.constexpr) -> Value:
     else:
         summaries = slot * TILE + tl.arange(0, TILE)
         document = document_at(row, anchor(row, summaries))
-        return _tiles_among(summaries, document.start // row.chunk, row.summaries, TILE)
+        start, stop = summary_at(row, document.start), row.summaries
+        if row.earlier is not None:
+            stop = tl.where(summaries < start, 0, stop)  # other ranks' documents have no tiles
+        return _tiles_among(summaries, start, stop, TILE)

@@ -98,7 +98,7 @@ def _eva_pool(
     STAGES: tl.constexpr,
 ) -> None:
     batch, head, slot = place(slots, heads)
-    row = Row(bounds, batch, length, window, chunk, summaries)
+    row = Row(bounds, batch, length, window, chunk, summaries, None)
     index = slot * CHUNKS + tl.arange(0, CHUNKS)
     document = document_at(row, anchor(row, index))
     first = round_down(document, anchor(row, index), chunk)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from eva_ops._exchange import return_gradients
 from eva_ops._problems import Aggregation, Pooling
 from eva_ops._torch import attention, pooling
 from eva_ops._torch.decoding import decode as decode
@@ -44,10 +45,12 @@ def attention_backward(
     mu: Tensor,
     phi: Tensor,
     saved: list[Tensor],
+    group: str,
 ) -> None:
     quarantine = Quarantine(a)
     out, d_out = quarantine.admit(out), quarantine.admit(d_out)
-    dq, dk, dv, x, y = attention.backward(quarantine.clean_problem, out, lse, d_out)
+    dq, dk, dv, *d_pooled = attention.backward(quarantine.clean_problem, out, lse, d_out)
+    x, y = return_gradients(group, d_pooled, a.k.shape[2] // a.chunk)
     p = Pooling(a.k, a.v, mu, phi, None, a.bounds, a.scale, a.window, a.chunk)
     pool_dk, pool_dv, d_mu, d_phi = pooling.backward(p, x, y)
     _write(outputs, [*map(quarantine.mark, (dq, dk + pool_dk, dv + pool_dv)), d_mu, d_phi])

@@ -50,7 +50,7 @@ class _Block:
             torch.arange(span.start, span.stop, device=a.q.device)
             for span in (self.queries, self.tokens, self.summaries)
         )
-        query = query[None, :, None]
+        query, summary = query[None, :, None], summary - (a.earlier or 0)
         tokens = token > query
         summaries = tokens.new_zeros(1, query.shape[1], len(summary))
         if a.bounds is not None:
@@ -67,21 +67,23 @@ class _Block:
 
 
 def _blocks(a: Aggregation) -> Iterator[_Block]:
-    length = a.q.shape[2]
+    length, earlier = a.q.shape[2], a.earlier or 0
     size = _CPU_BLOCK if a.q.is_cpu else _GPU_BLOCK
     if a.bounds is not None:
         for start in range(0, length, size):
             stop = min(start + size, length)
             # On a GPU, asking where the documents start would make the host wait.
-            earliest = int(a.bounds[:, start, 0].min()) if a.bounds.is_cpu else 0
-            tokens = slice(max(start + 1 - a.window, earliest), stop)
-            yield _Block(a, slice(start, stop), tokens, slice(earliest // a.chunk, stop // a.chunk))
+            earliest = int(a.bounds[:, start, 0].min()) if a.bounds.is_cpu else -earlier * a.chunk
+            tokens = slice(max(start + 1 - a.window, earliest, 0), stop)
+            summaries = slice(earlier + earliest // a.chunk, earlier + stop // a.chunk)
+            yield _Block(a, slice(start, stop), tokens, summaries)
         return
     for first in range(0, length, a.window):
         window_stop = min(first + a.window, length)
         for start in range(first, window_stop, size):
             stop = min(start + size, window_stop)
-            yield _Block(a, slice(start, stop), slice(first, stop), slice(0, first // a.chunk))
+            summaries = slice(0, earlier + first // a.chunk)
+            yield _Block(a, slice(start, stop), slice(first, stop), summaries)
 
 
 def forward(a: Aggregation) -> tuple[Tensor, Tensor]:

@@ -5,18 +5,18 @@ from typing import Any
 from torch import Tensor
 
 from ops_common._launch import aligned, staged
-from ops_common._recurrence.call import by_head, contiguous, values_first
+from ops_common._recurrence.call import by_head, contiguous, run_steps, values_first
 from ops_common._recurrence.chunks import Chunks, find_chunks
 from ops_common._recurrence.plan import plan_scan
-from ops_common._replay import replay
+from ops_common._recurrence.relay import Relay
 from wy_ops._kernels import representation
 from wy_ops._kernels.gates import activate, grad_gates
 from wy_ops._kernels.gradients import gradients
 from wy_ops._kernels.norms import normalise
 from wy_ops._kernels.operands import Operands, allocate_copies, allocate_scratch
 from wy_ops._kernels.prepare import prepare
-from wy_ops._kernels.reverse_scan import reverse_scan
-from wy_ops._kernels.scan import find_states_at_cuts, rescan, scan
+from wy_ops._kernels.reverse_scan import reverse_map, reverse_scan
+from wy_ops._kernels.scan import map_segments, rescan, scan
 from wy_ops._kernels.step import step as step
 from wy_ops._problems import DeltaRule, Prepared, Representation
 
@@ -26,24 +26,35 @@ def _readable(p: DeltaRule) -> DeltaRule:
     return DeltaRule._make([*map(aligned, p[:3]), *map(contiguous, p.optional), *p[8:]])
 
 
-def delta_rule(given: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor]) -> None:
-    p = _readable(given)
+def delta_rule(
+    given: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor], relay: Relay | None
+) -> None:
+    p, prepared = _readable(given), Prepared(*kept)
     copies = allocate_copies(p)
 
-    def run() -> None:
-        x = Operands(p, Prepared(*kept), copies)
-        initial, (o,) = values_first(p.initial, p.v_first), by_head(*buffers)
+    def before(x: Operands) -> None:
         x.chunks.fill_table()
         activate(p, x.chunks, x.vectors)
         normalise(x)
         prepare(x)
         if x.cuttable:
-            find_states_at_cuts(x, initial)
-        scan(x, initial, o, values_first(final, p.v_first))
+            map_segments(x, values_first(p.initial, p.v_first))
+
+    def after(x: Operands) -> None:
+        (o,) = by_head(*buffers)
+        scan(x, values_first(p.initial, p.v_first), o, values_first(final, p.v_first))
         x.chunks.clear_tail(o)
 
     with staged(out) as buffers:
-        replay(run, [*p[:9], *buffers, final, *kept, *copies], *p[9:], plan_scan(p.k, p.v).split)
+        run_steps(
+            lambda: Operands(p, prepared, copies, relay),
+            (before, after),
+            (prepared.carried, prepared.maps, False),
+            relay,
+            [*p[:9], *buffers, final, *kept, *copies],
+            *p[9:],
+            plan_scan(p.k, p.v).split,
+        )
 
 
 def delta_rule_backward(
@@ -52,6 +63,7 @@ def delta_rule_backward(
     d_out: Tensor,
     d_final: Tensor | None,
     grads: list[Any],
+    relay: Relay | None,
 ) -> None:
     p, d_out, d_final = _readable(given), aligned(d_out), contiguous(d_final)
     prepared = Prepared(*kept)
@@ -61,20 +73,30 @@ def delta_rule_backward(
         if grad is not None and p.cu_seqlens is not None:
             grad.zero_()
 
-    def run() -> None:
-        x = Operands(p, prepared, copies)
-        do, *dqkv = by_head(d_out, *buffers)
+    def before(x: Operands) -> None:
         normalise(x)
         rescan(x, values_first(p.initial, p.v_first), scratch)
+        if x.cuttable:
+            reverse_map(x, (by_head(d_out)[0], values_first(d_final, p.v_first)), scratch)
+
+    def after(x: Operands) -> None:
+        do, *dqkv = by_head(d_out, *buffers)
         ends = values_first(d_final, p.v_first), values_first(d_initial, p.v_first)
-        reverse_scan(x, do, ends[0], dqkv[2], ends[1], scratch)
+        reverse_scan(x, (do, ends[0]), dqkv[2], ends[1], scratch)
         gradients(x, do, dqkv, scratch)
         grad_gates(p, x.chunks, x.vectors, scratch.terms, dg, d_beta, scratch.parts)
         x.chunks.clear_tail(*dqkv)
 
     with staged(*grads[:3]) as buffers:
-        tensors = [*p[:9], d_out, d_final, *buffers, *grads[3:], *prepared, *scratch]
-        replay(run, tensors + copies, *p[9:], plan_scan(p.k, p.v).split)
+        run_steps(
+            lambda: Operands(p, prepared, copies, relay),
+            (before, after),
+            (scratch.d_carried, prepared.maps, True),
+            relay,
+            [*p[:9], d_out, d_final, *buffers, *grads[3:], *prepared, *scratch, *copies],
+            *p[9:],
+            plan_scan(p.k, p.v).split,
+        )
     if scratch.parts is not None:
         for grad, total in zip((d_A_log, d_bias), scratch.parts.sum(0).unbind(1), strict=True):
             if grad is not None:

@@ -8,16 +8,19 @@ from torch import Tensor
 from ops_common._configs import Config
 from ops_common._launch import dot_precision, operand
 from ops_common._recurrence.call import Call, by_head
+from ops_common._recurrence.relay import Relay
 from wy_ops._configs import TABLE
 from wy_ops._kernels.gates import TERMS
 from wy_ops._problems import DeltaRule, Prepared
 
 
 class Operands(Call):
-    def __init__(self, p: DeltaRule, prepared: Prepared, copies: list[Tensor]) -> None:
+    def __init__(
+        self, p: DeltaRule, prepared: Prepared, copies: list[Tensor], relay: Relay | None
+    ) -> None:
         """`p`'s q, k and v are aligned, and `copies` come from `allocate_copies`."""
         self.vectors, self.matrices, self.carried, self.maps, table = prepared
-        super().__init__(TABLE, p, table)
+        super().__init__(TABLE, p, table, relay)
         self.raw_q, self.raw_k, self.v = by_head(*p[:3])
         self.q, self.k = by_head(*copies) or (self.raw_q, self.raw_k)
         self.folded = p.l2norm and not copies

@@ -15,7 +15,7 @@ from torch import Tensor
 from ops_common._configs import Config
 from ops_common._launch import operand, pointer_operand
 from ops_common._recurrence.ends import first_state, leave_state, own_block
-from ops_common._recurrence.segments import SIZES, chain, segment_at
+from ops_common._recurrence.segments import SIZES, segment_at
 from ops_common._recurrence.states import state_operand
 from ops_common._replay import launch
 from ops_common._sizes import cdiv
@@ -32,6 +32,9 @@ from wy_ops._kernels.vectors import (
     total_decay,
 )
 
+Incoming = tuple[Tensor, Tensor | None]
+"""The gradients of the output and of the final state."""
+
 
 @triton.jit(do_not_specialize=[*SIZES, "group", "blocks"])
 def _wy_reverse_scan(
@@ -46,6 +49,7 @@ def _wy_reverse_scan(
     d_states: Value,
     d_initial: Value,
     offsets: Value,
+    edges: Value,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
@@ -63,7 +67,9 @@ def _wy_reverse_scan(
     MAPPING: tl.constexpr = dv is None
     block = own_block(heads, blocks, height, VALUES)
     head, row = block.head, block.row
-    segment = segment_at(block.index, offsets, length, sequences, span, uncut, cuts, CHUNK)
+    segment = segment_at(
+        block.index, offsets, edges, length, sequences, span, uncut, cuts, CHUNK, AFTER_CUT=MAPPING
+    )
     if ~segment.exists:
         return
     grad = first_state(d_final, d_carried, segment, block, VALUES, K, MAPPING, REVERSE=True)
@@ -105,46 +111,40 @@ def _wy_reverse_scan(
     leave_state(grad, d_initial, d_carried, None, segment, block, MAPPING, REVERSE=True)
 
 
-def reverse_scan(
-    x: Operands,
-    d_out: Tensor,
-    d_final: Tensor | None,
-    dv: Tensor,
-    d_initial: Tensor | None,
-    scratch: Scratch,
+def _launch(
+    x: Operands, config: Config, segments: int, incoming: Incoming, scratch: Scratch, *outputs: Any
 ) -> None:
-    def start(config: Config, segments: int, *outputs: Any) -> None:
-        values = config.resident
-        blocks = cdiv(x.value, values)
-        launch(
-            _wy_reverse_scan,
-            (segments * x.heads * blocks,),
-            x.tokens(x.q, config),
-            x.tokens(x.k, config),
-            x.tokens(d_out, config, values),
-            x.vectors,
-            operand(x.matrices, x.chunks.size, config.descriptors),
-            state_operand(d_final),
-            pointer_operand(scratch.d_carried),
-            *outputs,
-            group=x.group,
-            blocks=blocks,
-            height=x.value,
-            VALUES=values,
-            **x.segment_arguments,
-            **x.constants,
-            **config.options,
-        )
+    values, (d_out, d_final) = config.resident, incoming
+    blocks = cdiv(x.value, values)
+    launch(
+        _wy_reverse_scan,
+        (segments * x.heads * blocks,),
+        x.tokens(x.q, config),
+        x.tokens(x.k, config),
+        x.tokens(d_out, config, values),
+        x.vectors,
+        operand(x.matrices, x.chunks.size, config.descriptors),
+        state_operand(d_final),
+        pointer_operand(scratch.d_carried),
+        *outputs,
+        group=x.group,
+        blocks=blocks,
+        height=x.value,
+        VALUES=values,
+        **x.segment_arguments,
+        **x.constants,
+        **config.options,
+    )
 
-    if x.cuttable:
-        start(x.config("wy.reverse_map"), x.batch * x.split.cuts, None, None, None)
-        chain(scratch.d_carried, x.maps, x.chunks, x.split, reverse=True)
+
+def reverse_map(x: Operands, incoming: Incoming, scratch: Scratch) -> None:
+    _launch(x, x.config("wy.reverse_map"), x.cuts.indices, incoming, scratch, None, None, None)
+
+
+def reverse_scan(
+    x: Operands, incoming: Incoming, dv: Tensor, d_initial: Tensor | None, scratch: Scratch
+) -> None:
     config = x.config("wy.reverse_scan")
     values = config.resident
-    start(
-        config,
-        x.segments,
-        x.tokens(dv, config, values),
-        x.states(scratch.d_states, config, values),
-        state_operand(d_initial),
-    )
+    outputs = x.tokens(dv, config, values), x.states(scratch.d_states, config, values)
+    _launch(x, config, x.segments, incoming, scratch, *outputs, state_operand(d_initial))

@@ -15,7 +15,7 @@ from torch import Tensor
 from ops_common._configs import Config
 from ops_common._launch import operand, pointer_operand
 from ops_common._recurrence.ends import first_state, is_idle, leave_state, own_block
-from ops_common._recurrence.segments import SIZES, chain, segment_at
+from ops_common._recurrence.segments import SIZES, segment_at
 from ops_common._recurrence.states import state_operand
 from ops_common._replay import launch
 from ops_common._sizes import cdiv
@@ -47,6 +47,7 @@ def _wy_scan(
     updates: Value,
     maps: Value,
     offsets: Value,
+    edges: Value,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
@@ -64,7 +65,9 @@ def _wy_scan(
     MAPPING: tl.constexpr = maps is not None
     block = own_block(heads, blocks, height, VALUES)
     head, row = block.head, block.row
-    segment = segment_at(block.index, offsets, length, sequences, span, uncut, cuts, CHUNK, MAPPING)
+    segment = segment_at(
+        block.index, offsets, edges, length, sequences, span, uncut, cuts, CHUNK, MAPPING
+    )
     if is_idle(segment, block) if MAPPING else ~segment.exists:
         return
     state = first_state(initial, carried, segment, block, VALUES, K, MAPPING, REVERSE=False)
@@ -128,12 +131,11 @@ def _launch(
     )
 
 
-def find_states_at_cuts(x: Operands, initial: Tensor | None) -> None:
+def map_segments(x: Operands, initial: Tensor | None) -> None:
     config = x.config("wy.map")
     values = config.resident
     blocks = cdiv(x.value, values) + cdiv(x.key, values)
-    _launch(x, config, initial, x.batch * x.split.cuts, blocks, maps=pointer_operand(x.maps))
-    chain(x.carried, x.maps, x.chunks, x.split, reverse=False)
+    _launch(x, config, initial, x.cuts.indices, blocks, maps=pointer_operand(x.maps))
 
 
 def scan(x: Operands, initial: Tensor | None, out: Tensor, final: Tensor | None) -> None:

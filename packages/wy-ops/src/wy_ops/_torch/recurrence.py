@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ops_common._recurrence.gather import Slots, invert_unit_lower, keys_first
+from ops_common._recurrence.relay import Relay, scan_across
 from wy_ops._problems import DeltaRule
 
 _CHUNK = 64
@@ -16,7 +17,7 @@ class _Chunked:
     """Tensors are `[B, slots, HV, chunk, …]`, and vectors are columns."""
 
     def __init__(self, p: DeltaRule, g: Tensor, beta: Tensor) -> None:
-        self.problem, self.group = p, p.v.shape[2] // p.k.shape[2]
+        self.group = p.v.shape[2] // p.k.shape[2]
         self.slots = slots = Slots(p.v.shape[1], p.cu_seqlens, _CHUNK, p.v.device)
         self.q = slots.gather(p.q).repeat_interleave(self.group, 2) * p.scale
         self.k = slots.gather(p.k).repeat_interleave(self.group, 2)
@@ -30,24 +31,22 @@ class _Chunked:
         self.gram = (self.k @ self.k.mT * self.decay).tril(-1)
         self.inverse = invert_unit_lower(self.beta * self.gram)
 
-    def scan(self) -> tuple[Tensor, Tensor, Tensor]:
+    def scan(self, v: Tensor, initial: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each chunk's incoming state, U and outgoing state."""
-        state = initial = keys_first(self.problem, self.problem.initial)
-        state = state[: self.v.shape[0]]
+        state = initial[: v.shape[0]]
         steps = []
         for c in range(self.slots.count):
             incoming = self.slots.restart(c, state, initial, self.slots.opens)
-            residual = self.v[:, c] - self.gamma[:, c] * (self.k[:, c] @ incoming)
+            residual = v[:, c] - self.gamma[:, c] * (self.k[:, c] @ incoming)
             u = self.inverse[:, c] @ (self.beta[:, c] * residual)
             state = self.total[:, c] * incoming + self.k[:, c].mT @ (self.rho[:, c] * u)
             steps.append((incoming, u, state))
         states, updates, outgoing = (torch.stack(x, 1) for x in zip(*steps, strict=True))
         return states, updates, outgoing
 
-    def reverse_scan(self, do: Tensor, d_final: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def reverse_scan(self, do: Tensor, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each chunk's H, Z and dS."""
-        grad = final = keys_first(self.problem, d_final)
-        grad = grad[: self.v.shape[0]]
+        grad = final[: do.shape[0]]
         within, read = self.scores.mT @ do, self.q.mT @ (self.gamma * do)
         steps = []
         for c in reversed(range(self.slots.count)):
@@ -66,9 +65,13 @@ def _chunked(p: DeltaRule) -> _Chunked:
     return _Chunked(p, p.g, p.beta)
 
 
-def delta_rule(p: DeltaRule, out: Tensor, final: Tensor | None, prepared: list[Tensor]) -> None:
+def delta_rule(
+    p: DeltaRule, out: Tensor, final: Tensor | None, prepared: list[Tensor], relay: Relay | None
+) -> None:
     x = _chunked(p)
-    states, u, outgoing = x.scan()
+    states, u, outgoing = scan_across(
+        relay, x.scan, x.v, keys_first(p, p.initial), x.slots.last, False
+    )
     out.copy_(x.slots.scatter(x.gamma * (x.q @ states) + x.scores @ u))
     x.slots.write_states(p, final, outgoing, x.slots.last)
 
@@ -79,11 +82,14 @@ def delta_rule_backward(
     d_out: Tensor,
     d_final: Tensor | None,
     grads: list[Tensor],
+    relay: Relay | None,
 ) -> None:
     x = _chunked(p)
     do = x.slots.gather(d_out)
-    states, u, _ = x.scan()
-    h, z, d_states = x.reverse_scan(do, d_final)
+    states, u, _ = scan_across(relay, x.scan, x.v, keys_first(p, p.initial), x.slots.last, False)
+    h, z, d_states = scan_across(
+        relay, x.reverse_scan, do, keys_first(p, d_final), x.slots.first, True
+    )
 
     def rows(a: Tensor, b: Tensor) -> Tensor:
         return (a * b).sum(-1, keepdim=True)

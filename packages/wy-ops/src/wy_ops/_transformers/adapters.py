@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ops_common._backend import Backend
+from ops_common._checks import refuse_option
 from wy_ops._delta_rule import chunk_gated_delta_rule
 from wy_ops._recurrent import fused_recurrent_gated_delta_rule
 from wy_ops._transformers.convolution import short_convolution
@@ -37,6 +38,8 @@ _OPTIONS = (
 
 def _options(rows: Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
     options = {name: keywords[name] for name in _OPTIONS if name in keywords}
+    # The convolution and the full attention layers would not cross shards.
+    refuse_option("cp_group", keywords.get("cp_group"))
     documents = named_documents(rows, keywords.get("seq_idx"), keywords.get("cu_seqlens"))
     if documents is not None:
         if options.get("initial_state") is not None or options.get("output_final_state"):

@@ -126,7 +126,7 @@ def _eva_merge(
     _, count = read_progress(appended[5], batch)
     split, columns = tl.arange(0, _MOST_SPLITS), tl.arange(0, V)
     parts += (tl.program_id(0).to(tl.int64) * splits + split) * (V + _TAIL)
-    written = (split < splits) & (token < count)
+    written = split < tl.where(token < count, splits, 0)
     weighted = tl.load(parts[:, None] + columns[None, :], mask=written[:, None], other=0)
     peak = tl.load(parts + V, mask=written, other=LOWEST)
     fade = tl.exp2(peak - tl.max(peak))
