@@ -19,7 +19,10 @@ RELEASES = {
 }
 EACH_TRITON = nox.parametrize("triton", list(RELEASES), ids=[f"triton{x}" for x in RELEASES])
 # Enough to run every kernel again.
-AGAIN = "common or transformers or triton and (test_accurate and types and bfloat16 or then_decode or cross_shards or test_packed and edge)"
+AGAIN = (
+    "common or transformers or triton and (test_accurate and types and bfloat16 or then_decode"
+    " or cross_shards or test_packed and edge)"
+)
 
 
 def _develop(session: nox.Session, *extras: str) -> None:

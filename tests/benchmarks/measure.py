@@ -16,13 +16,14 @@ from tests.benchmarks.rows import Call, Contender, Row, Tensors
 _REST_SECONDS = 0.5
 
 
+def median(function: Callable[[], Any]) -> float:
+    """In ms."""
+    time.sleep(_REST_SECONDS)
+    return do_bench(function, return_mode="median")
+
+
 def medians(function: Callable[[], Any]) -> list[float]:
-    """Two medians, in ms."""
-    times = []
-    for _ in range(2):
-        time.sleep(_REST_SECONDS)
-        times.append(do_bench(function, return_mode="median"))
-    return times
+    return [median(function), median(function)]
 
 
 def ceilings() -> dict[str, float]:

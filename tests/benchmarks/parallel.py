@@ -65,8 +65,15 @@ def _difference(
 
 
 def _times(call: Call, d_outs: list[Tensor]) -> list[float]:
+    """The forward and the step, in a CUDA graph and then eager."""
     parts: list[Callable[[], Any]] = [torch.no_grad()(call.run), lambda: measure.step(call, d_outs)]
-    return [min(measure.medians(part)) for part in parts]
+    times = []
+    for part in parts:
+        part()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            part()
+        times.append(measure.median(graph.replay))
+    return times + [measure.median(part) for part in parts]
 
 
 def sharded(row: Any, rank: int, inputs: Tensors, d_outs: list[Tensor], then: Any) -> Any:
@@ -86,16 +93,15 @@ def main() -> None:
     names = parser.parse_args().rows
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU, and PyTorch finds none")
-    print("| row | rank | forward, ms: plain, sharded | with backward | ratios | difference |")
-    print("| --- " * 6 + "|")
+    print("Each cell has the plain op's ms, the rank's, and their ratio.\n")
+    print("| row | rank | forward | with backward | eager forward | with backward | difference |")
+    print("| --- " * 7 + "|")
     for name in names:
         inputs, d_outs = (row := ROWS[name]).make_inputs("cuda")
         plain = _times(_call(row, inputs), d_outs)
         for rank in (0, RANKS - 1) if isinstance(row, eva.Row) else (RANKS // 2,):
             difference, times = sharded(row, rank, inputs, d_outs, _times)
-            pairs = list(zip(plain, times, strict=True))
-            cells = [f"{before:.2f}, {after:.2f}" for before, after in pairs]
-            cells.append(", ".join(f"{after / before:.2f}" for before, after in pairs))
+            cells = [f"{a:.2f}, {b:.2f}, {b / a:.2f}×" for a, b in zip(plain, times, strict=True)]
             print(f"| {name} | {rank} | {' | '.join(cells)} | {difference:.1e} |", flush=True)
 
 

@@ -139,13 +139,13 @@ def test_fused_gates_parameters_get_parts_of_their_gradients(check, backend):
 
 
 @EACH_RULE
-@given(data=st.data(), count=st.integers(1, 4), length=st.integers(0, 70))
-def test_any_offsets(sharded, name, data, count, length):
+@given(data=st.data(), count=st.integers(1, 4), length=st.sampled_from([0, 1, 33, 130]))
+def test_any_offsets(sharded, name, backend, data, count, length):
     edges = st.sampled_from(range(0, count * length + 1, length or 1))
     offsets = data.draw(st.lists(edges | st.integers(0, count * length), min_size=1, max_size=5))
     example = example_of(name, length=count * length, key=16, value=8)
     example = op_of(name).packed(example, 0, *sorted(offsets))
-    assert_alike(sharded(count, name, example, "torch"), op_of(name).run(example))
+    assert_alike(sharded(count, name, example, backend), op_of(name).run(example))
 
 
 @EACH_COUNT

@@ -85,10 +85,11 @@ def _compare(group: Group, call: Mapping[str, str]) -> None:
     """Its message has one size whatever the call, so it cannot hang on a mismatch."""
     on_host = _serves(group, "cpu")
     digest = torch.full([1], zlib.crc32(repr(call).encode()), device="cpu" if on_host else "cuda")
-    same = (all_gather(group, digest) == digest).all()
+    digests = all_gather(group, digest)
     if not on_host:
-        torch._assert_async(same, f"{_RULE}; a 'cpu:gloo,cuda:nccl' group says what differs")
-    elif not same:
+        hint = "a 'cpu:gloo,cuda:nccl' group says what differs"
+        torch._assert_async((digests == digest).all(), f"{_RULE}; {hint}")
+    elif digests.tolist() != [digest.tolist()] * group.size():
         calls: list[Any] = [None] * group.size()
         dist.all_gather_object(calls, call, group)
         raise _Disagreement(f"{_RULE}, but {_difference(calls)}")

@@ -8,6 +8,7 @@ from torch import Tensor
 from ops_common._configs import Config, Table
 from ops_common._launch import operand, packed_operand
 from ops_common._recurrence.chunks import find_chunks
+from ops_common._recurrence.crossing import Crossing
 from ops_common._recurrence.plan import plan_scan
 from ops_common._recurrence.relay import Relay
 from ops_common._recurrence.segments import Cuts
@@ -34,7 +35,7 @@ class Call:
         self.key, self._itemsize, self._configs = p.k.shape[3], p.k.itemsize, configs
         plan = plan_scan(p.k, p.v)
         self.chunks = find_chunks(self.batch, length, p.cu_seqlens, plan.chunk, table)
-        self.cuts = Cuts(self.chunks, plan.split, relay.edges if relay else None)
+        self.cuts = Cuts(self.chunks, plan.split, relay.bounds if relay else None)
         self.cuttable = plan.cuttable or relay is not None
         self.segments = self.batch * self.cuts.split.cuts + self.chunks.sequences
         # Tiles do not shrink for small heads, so the shapes tested on a GPU are all that there are.
@@ -86,7 +87,17 @@ def run_steps(
     if relay is None:
         replay(whole, tensors, *settings)
         return
-    x, tensors = make(), [*tensors, relay.edges]
-    replay(lambda: before(x), tensors, *settings)
-    x.cuts.exchange(relay, *chained)
-    replay(lambda: finish(x), tensors, *settings)
+    crossing = Crossing(relay, *chained)
+
+    def first_half() -> None:
+        before(x := make())
+        crossing.send(x.cuts)
+
+    def second_half() -> None:
+        crossing.receive((x := make()).cuts)
+        finish(x)
+
+    tensors = [*tensors, relay.bounds, crossing.own, crossing.everyones]
+    replay(first_half, tensors, *settings)
+    crossing.gather()
+    replay(second_half, tensors, relay.group.rank(), *settings)

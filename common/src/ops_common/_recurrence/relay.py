@@ -17,55 +17,35 @@ from ops_common._shards import Group, all_gather
 class Relay:
     def __init__(self, group: Group, rows: Tensor, offsets: Tensor | None) -> None:
         """`rows` is a `[B, T, …]` shard, and `offsets` are counted from its start."""
-        self._group, self._length, self._packed = group, rows.shape[1], offsets is not None
-        length, rank, ranks = self._length, group.rank(), group.size()
-        self.offsets = None if offsets is None else offsets.clamp(0, length)
+        self.group, self.batch, self.length = group, *rows.shape[:2]
+        self.offsets = None if offsets is None else offsets.clamp(0, self.length)
         """Those within the shard, where the other ranks' sequences are empty."""
-
-        def pair(first: int, step: int) -> Tensor:
-            stop = first + step + 1
-            return torch.arange(first, stop, step, dtype=torch.int32, device=rows.device)
-
-        self._bounds = pair(-rank * length, ranks * length) if offsets is None else offsets
-        ends = pair(0, length)
-        after = torch.searchsorted(self._bounds, ends, out_int32=True)
-        crossed = after == torch.searchsorted(self._bounds, ends, out_int32=True, right=True)
-        self.edges = after % len(self._bounds) * crossed - 1
-        """The sequences that cross the shard's start and end, or −1. A plain batch's are all 0."""
-
-    def gather(self, own: Tensor, reverse: bool) -> tuple[Tensor, Tensor | None]:
-        """The maps of the ranks that the scan meets before this one, in its order.
-
-        In a packed row, also the first of them that counts, as a `[1]` tensor.
-        """
-        maps, rank = all_gather(self._group, own), self._group.rank()
-        maps = maps[rank + 1 :].flip(0) if reverse else maps[:rank]
-        if not self._packed:
-            return maps, None
-        if reverse:
-            outside = self._bounds[self.edges[1:] + 1] - self._length
-        else:
-            outside = -self._bounds[self.edges[:1]]
-        return maps, (len(maps) + -outside // self._length).clamp(0, len(maps))
+        if offsets is None:
+            first, whole = -group.rank() * self.length, group.size() * self.length
+            offsets = torch.arange(
+                first, first + whole + 1, whole, dtype=torch.int32, device=rows.device
+            )
+        self.bounds = offsets
+        """The offsets as given. A plain batch has one pair for all its rows."""
 
     def _keep(self, states: Tensor, owned: Tensor) -> None:
         states.masked_fill_(~owned.view(-1, 1, 1, 1), 0)
 
     def share_final(self, final: Tensor) -> None:
         """Give every rank each sequence's state from the rank where it ends."""
-        ends = self._bounds[1:]
-        self._keep(final, (ends <= self._length) & ((ends > 0) | (self._group.rank() == 0)))
-        torch.distributed.all_reduce(final, group=self._group)
+        ends = self.bounds[1:]
+        self._keep(final, (ends <= self.length) & ((ends > 0) | (self.group.rank() == 0)))
+        torch.distributed.all_reduce(final, group=self.group)
 
     def summed(self, d_final: Tensor) -> Tensor:
         total = d_final.clone(memory_format=torch.contiguous_format)
-        torch.distributed.all_reduce(total, group=self._group)
+        torch.distributed.all_reduce(total, group=self.group)
         return total
 
     def keep_own_starts(self, d_initial: Tensor) -> None:
         """Zero the gradients of the sequences that start on other ranks."""
-        starts, last = self._bounds[:-1], self._group.rank() == self._group.size() - 1
-        self._keep(d_initial, (starts >= 0) & ((starts < self._length) | last))
+        starts, last = self.bounds[:-1], self.group.rank() == self.group.size() - 1
+        self._keep(d_initial, (starts >= 0) & ((starts < self.length) | last))
 
 
 def scan_across(
@@ -82,13 +62,19 @@ def scan_across(
     """
     if relay is None:
         return scan(values, given)
-    key, value = given.shape[2:]
-    entering, leaving = relay.edges.flip(0) if reverse else relay.edges
-    enters = (torch.arange(len(end_slots), device=given.device) == entering).view(-1, 1, 1, 1)
+    (key, value), length, rank = given.shape[2:], relay.length, relay.group.rank()
+    starts, ends = relay.bounds[:-1], relay.bounds[1:]
+    if reverse:
+        starts, ends, rank = length - ends, length - starts, relay.group.size() - 1 - rank
+    enters, leaves = (starts < 0) & (ends > 0), (starts < length) & (ends > length)
+    first = rank + (starts * enters).sum() // length
+    enters = enters.view(-1, 1, 1, 1)
+
     identity = pad(torch.eye(key, dtype=given.dtype, device=given.device), (value, 0))
     states = scan(pad(values, (0, key)), torch.where(enters, identity, pad(given, (0, key))))[-1]
-    maps, first = relay.gather(states[:, end_slots[leaving[None]]][:, 0], reverse)
-    state = torch.zeros_like(given[: len(values)])
-    for i, (n, m) in enumerate(x.split([value, key], 3) for x in maps):
-        state = n + (m @ state if first is None else torch.where(first < i, m @ state, 0))
+    maps = all_gather(relay.group, states[:, (end_slots * leaves).amax(0, keepdim=True)][:, 0])
+    state = torch.zeros_like(given[: relay.batch])
+    for other in range(rank):
+        n, m = maps[-1 - other if reverse else other].split([value, key], 3)
+        state = n + torch.where(first < other, m @ state, 0)
     return scan(values, torch.where(enters, state, given))

@@ -9,12 +9,11 @@ A segment acts on the state as S ↦ MS + N, which gives an exact method in thre
 A first segment starts from the initial state and so needs no M, and a last one needs no step 1.
 Gradients of states flow back through the same M, transposed. All states here are held as `[V, K]`.
 
-In one rank's shard, the `edges` of `relay` name the sequences that have segments on other ranks.
+In one rank's shard, the `bounds` of `relay` say which sequences have segments on other ranks.
 """
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,10 +21,9 @@ from torch import Tensor
 from ops_common._launch import exact_precision, pointer_operand
 from ops_common._recurrence.chunks import Chunks, last_start
 from ops_common._recurrence.plan import Split
-from ops_common._recurrence.relay import Relay
 from ops_common._replay import launch
 from ops_common._sizes import block_width, cdiv
-from ops_common._tile import Value, load_tile, open_rows, store_tile
+from ops_common._tile import Rows, Value, load_tile, open_rows, store_tile
 
 # The parameters that a kernel with segments must not specialise on.
 SIZES = ["length", "sequences", "span", "uncut", "cuts", "heads"]
@@ -51,10 +49,23 @@ class Segment(NamedTuple):
 
 
 @triton.jit
+def ranks_crossed(
+    offsets: Value, bounds: tl.tensor, sequence: tl.tensor, length: tl.tensor
+) -> Value:
+    """How many earlier and later ranks have tokens of a sequence, if this one has any."""
+    if offsets is not None:
+        bounds += sequence
+    first, end = tl.load(bounds), tl.load(bounds + 1)
+    here = (first < length) & (end > 0)
+    before, after = tl.cdiv(tl.maximum(-first, 0), length), tl.maximum(end - 1, 0) // length
+    return tl.where(here, before, 0), tl.where(here, after, 0)
+
+
+@triton.jit
 def segment_at(
     index: tl.tensor,
     offsets: Value,
-    edges: Value,
+    bounds: Value,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
@@ -78,8 +89,9 @@ def segment_at(
         slot = batch * tl.cdiv(length, CHUNK)
     else:
         sequence = index - total
-        if edges is not None and (BEFORE_CUT or AFTER_CUT):
-            sequence = tl.maximum(tl.load(edges + (1 if BEFORE_CUT else 0)), 0)
+        if bounds is not None and (BEFORE_CUT or AFTER_CUT):
+            edge = tl.zeros_like(index) + (length - 1 if BEFORE_CUT else 0)
+            sequence = last_start(bounds, sequences, edge, None)
         if at_cut:
             sequence = last_start(offsets, sequences, mark - 1, None)
         batch = tl.zeros_like(index)
@@ -96,13 +108,12 @@ def segment_at(
     slot += earlier * (span // CHUNK)
     cut = batch * cuts + start // span
     opening, closing = cut - 1, cut + later - 1
-    if edges is not None:
-        name = 0 if offsets is None else sequence
-        enters, leaves = tl.load(edges) == name, tl.load(edges + 1) == name
+    if bounds is not None:
+        before, after = ranks_crossed(offsets, bounds, sequence, length)
         opening = batch * (cuts + 2) + start // span
-        closing = tl.where(leaves, batch * (cuts + 2) + cuts + 1, opening + later)
+        closing = tl.where(after > 0, batch * (cuts + 2) + cuts + 1, opening + later)
         cut = tl.where(later > 0, opening + 1, closing)
-        earlier, later = earlier + enters.to(tl.int32), later + leaves.to(tl.int32)
+        earlier, later = earlier + tl.minimum(before, 1), later + tl.minimum(after, 1)
         if BEFORE_CUT or AFTER_CUT:
             exists &= (later if BEFORE_CUT else earlier) > 0
     return Segment(
@@ -110,12 +121,45 @@ def segment_at(
     )
 
 
+@triton.jit
+def add_mapped(
+    state: tl.tensor,
+    source: Rows,
+    row: tl.tensor,
+    matrix: Rows,
+    INNER: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """`state + source @ matrix`, for 16 rows of the source."""
+    K: tl.constexpr = state.shape[1]
+    for inner in tl.range(0, matrix.width, INNER, num_stages=1):
+        if TRANSPOSED:
+            part = load_tile(matrix, 0, matrix.width, K, INNER, column=inner).T
+        else:
+            part = load_tile(matrix, inner, matrix.width, INNER, K)
+        before = load_tile(source, row, row + 16, 16, INNER, column=inner)
+        state = tl.dot(before, part, state, input_precision=PRECISION)
+    return state
+
+
+def map_settings(key: int) -> dict[str, Any]:
+    """For a kernel that calls `add_mapped`."""
+    width = block_width(key)
+    return {
+        "K": width,
+        "INNER": min(width, 8192 // width),
+        "PRECISION": exact_precision(),
+        "num_warps": 8,
+    }
+
+
 @triton.jit(do_not_specialize=SIZES)
 def _chain(
     carried: Value,
     maps: Value,
     offsets: Value,
-    edges: Value,
+    bounds: Value,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
@@ -130,7 +174,7 @@ def _chain(
 ) -> None:
     head, row = tl.program_id(0) % heads, 16 * tl.program_id(1)
     second = segment_at(
-        tl.program_id(0) // heads, offsets, edges, length, sequences, span, uncut, cuts, CHUNK,
+        tl.program_id(0) // heads, offsets, bounds, length, sequences, span, uncut, cuts, CHUNK,
         AFTER_CUT=True,
     )  # fmt: skip
     if ~second.exists | (second.earlier != 1):
@@ -141,15 +185,10 @@ def _chain(
         cut = tl.where(index < second.later - 1, opening + 1, second.closing)
         source = open_rows(carried, cut if REVERSE else opening, head)
         target = open_rows(carried, opening if REVERSE else cut, head)
-        matrix = open_rows(maps, cut, head)
         state = load_tile(target, row, row + 16, 16, K)
-        for inner in tl.range(0, matrix.width, INNER, num_stages=1):
-            if REVERSE:
-                part = load_tile(matrix, 0, matrix.width, K, INNER, column=inner).T
-            else:
-                part = load_tile(matrix, inner, matrix.width, INNER, K)
-            before = load_tile(source, row, row + 16, 16, INNER, column=inner)
-            state = tl.dot(before, part, state, input_precision=PRECISION)
+        state = add_mapped(
+            state, source, row, open_rows(maps, cut, head), INNER, PRECISION, REVERSE
+        )
         store_tile(target, row, row + 16, state)
         tl.debug_barrier()  # other threads read it in the next step
 
@@ -159,18 +198,18 @@ class Cuts(NamedTuple):
 
     chunks: Chunks
     split: Split
-    edges: Tensor | None
+    bounds: Tensor | None
 
     @property
     def indices(self) -> int:
         """How many `segment_at` takes with a flag."""
-        return self.chunks.batch * (self.split.cuts + (self.edges is not None))
+        return self.chunks.batch * (self.split.cuts + (self.bounds is not None))
 
     def arguments(self, heads: int) -> dict[str, Any]:
         """What a kernel needs for `segment_at`."""
-        chunks, split, edges = self
+        chunks, split, bounds = self
         sizes = {"length": chunks.length, "sequences": chunks.sequences, "heads": heads}
-        tensors = {"offsets": chunks.offsets, "edges": edges}
+        tensors = {"offsets": chunks.offsets, "bounds": bounds}
         return {"CHUNK": chunks.size, **tensors, **sizes, **split._asdict()}
 
     def chain(self, carried: Tensor, maps: Tensor, reverse: bool) -> None:
@@ -182,30 +221,6 @@ class Cuts(NamedTuple):
             pointer_operand(carried),
             pointer_operand(maps),
             **self.arguments(heads),
-            K=block_width(width),
-            INNER=min(block_width(width), 8192 // block_width(width)),
-            PRECISION=exact_precision(),
+            **map_settings(width),
             REVERSE=reverse,
-            num_warps=8,
         )
-
-    def exchange(self, relay: Relay, carried: Tensor, maps: Tensor, reverse: bool) -> None:
-        """Between steps 1 and 2, put the state from other ranks at the shard's first cut."""
-        batch, value, key = self.chunks.batch, *carried.shape[2:]
-        carried = carried[: batch * (self.split.cuts + 2)]
-        entering, leaving = (-1, 0) if reverse else (0, -1)
-        # Chained from a zero state above the identity, the segments give the shard's N above its M.
-        wide = torch.nn.functional.pad(carried, (0, 0, 0, key))
-        rows = wide.unflatten(0, (batch, -1))
-        rows[:, entering].zero_().diagonal(-value, 2, 3).fill_(1)
-        self.chain(wide, maps, reverse)
-        theirs, first = relay.gather(rows[:, leaving].flatten(0, 1), reverse)
-        if ranks := len(theirs):
-            # The ranks are now the segments, each one token long.
-            offsets = None
-            if first is not None:
-                offsets = torch.cat([first.new_zeros(1), first, first.new_full([1], ranks + 1)])
-            shards = Chunks(1, 1, ranks + 1, 1 if first is None else 2, 0, offsets, None)
-            states, matrices = theirs.split([value, key], 2)
-            Cuts(shards, Split(1, 0, ranks), None).chain(states, matrices, reverse=False)
-            carried.unflatten(0, (batch, -1))[:, entering] = states[-1].unflatten(0, (batch, -1))

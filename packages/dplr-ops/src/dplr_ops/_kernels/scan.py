@@ -83,7 +83,7 @@ def _dplr_scan(
     states: Value,
     updates: Value,
     offsets: Value,
-    edges: Value,
+    bounds: Value,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
@@ -104,7 +104,7 @@ def _dplr_scan(
     MAPPING: tl.constexpr = out is None
     block = own_block(heads, blocks, height, VALUES)
     segment = segment_at(
-        block.index, offsets, edges, length, sequences, span, uncut, cuts, CHUNK,
+        block.index, offsets, bounds, length, sequences, span, uncut, cuts, CHUNK,
         BEFORE_CUT=MAPPING and not REVERSE, AFTER_CUT=MAPPING and REVERSE,
     )  # fmt: skip
     if is_idle(segment, block):

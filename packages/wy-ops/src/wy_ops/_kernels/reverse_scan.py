@@ -49,7 +49,7 @@ def _wy_reverse_scan(
     d_states: Value,
     d_initial: Value,
     offsets: Value,
-    edges: Value,
+    bounds: Value,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
@@ -68,7 +68,7 @@ def _wy_reverse_scan(
     block = own_block(heads, blocks, height, VALUES)
     head, row = block.head, block.row
     segment = segment_at(
-        block.index, offsets, edges, length, sequences, span, uncut, cuts, CHUNK, AFTER_CUT=MAPPING
+        block.index, offsets, bounds, length, sequences, span, uncut, cuts, CHUNK, AFTER_CUT=MAPPING
     )
     if ~segment.exists:
         return

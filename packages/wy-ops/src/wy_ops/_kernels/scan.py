@@ -47,7 +47,7 @@ def _wy_scan(
     updates: Value,
     maps: Value,
     offsets: Value,
-    edges: Value,
+    bounds: Value,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
@@ -66,7 +66,7 @@ def _wy_scan(
     block = own_block(heads, blocks, height, VALUES)
     head, row = block.head, block.row
     segment = segment_at(
-        block.index, offsets, edges, length, sequences, span, uncut, cuts, CHUNK, MAPPING
+        block.index, offsets, bounds, length, sequences, span, uncut, cuts, CHUNK, MAPPING
     )
     if is_idle(segment, block) if MAPPING else ~segment.exists:
         return
