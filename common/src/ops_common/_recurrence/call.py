@@ -33,10 +33,10 @@ class Call:
         """`p` is a problem of `operator`, with aligned k and v. `table` is that of the chunks."""
         self.batch, length, self.heads, self.value = p.v.shape
         self.key, self._itemsize, self._configs = p.k.shape[3], p.k.itemsize, configs
-        plan = plan_scan(p.k, p.v)
+        plan = plan_scan(p.k, p.v, sharded=relay is not None)
         self.chunks = find_chunks(self.batch, length, p.cu_seqlens, plan.chunk, table)
         self.cuts = Cuts(self.chunks, plan.split, relay.bounds if relay else None)
-        self.cuttable = plan.cuttable or relay is not None
+        self.cuttable = plan.cuttable
         self.segments = self.batch * self.cuts.split.cuts + self.chunks.sequences
         # Tiles do not shrink for small heads, so the shapes tested on a GPU are all that there are.
         self.width = max(block_width(self.key), 64)

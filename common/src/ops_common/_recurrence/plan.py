@@ -52,11 +52,14 @@ def most_segments(batch: int, programs: int, device: torch.device) -> int:
     return processors // programs if 0 < 2 * batch * programs < processors else 1
 
 
-def plan_split(batch: int, length: int, programs: int, chunk: int, device: torch.device) -> Split:
+def plan_split(
+    batch: int, length: int, programs: int, chunk: int, device: torch.device, sharded: bool = False
+) -> Split:
     """`programs` is how many one sequence's scan has."""
     span = cdiv(cdiv(length, most_segments(batch, programs, device)), chunk) * chunk
     span = max(span, SHORTEST_SPAN)
-    uncut = min(max(2 * span, LONGEST_UNCUT), length)
+    # Two segments take as long as one, unless a shard must be mapped anyway.
+    uncut = min(max(span if sharded else 2 * span, LONGEST_UNCUT), length)
     return Split(span, uncut, (length - 1) // span if length > uncut else 0)
 
 
@@ -72,11 +75,12 @@ class Plan(NamedTuple):
     programs: int
     chunk: int
     device: torch.device
+    sharded: bool
 
     @property
     def cuttable(self) -> bool:
         """Whether some length would be cut. Such a call compiles that path at any length."""
-        return most_segments(self.batch, self.programs, self.device) > 1
+        return self.sharded or most_segments(self.batch, self.programs, self.device) > 1
 
     @property
     def split(self) -> Split:
@@ -87,11 +91,13 @@ class Plan(NamedTuple):
         return slot_count(self.batch, self.length, packed, self.chunk)
 
 
-def plan_scan(k: Tensor, v: Tensor) -> Plan:
+def plan_scan(k: Tensor, v: Tensor, sharded: bool = False) -> Plan:
     """For `[B, T, H, …]` tensors. The chunk is the largest whose whole keys every card can hold."""
     row = k.shape[3] * k.itemsize
     chunk = 64 if k.itemsize == 2 and row <= 256 else 32 if row <= 512 else 16
-    return Plan(v.shape[0], v.shape[1], v.shape[2] * cdiv(v.shape[3], 128), chunk, v.device)
+    return Plan(
+        v.shape[0], v.shape[1], v.shape[2] * cdiv(v.shape[3], 128), chunk, v.device, sharded
+    )
 
 
 def allocate_cuts(k: Tensor, v: Tensor, sharded: bool) -> tuple[Tensor, Tensor]:
