@@ -95,10 +95,14 @@ def run_shard(
     return {name: x.cpu() for name, x in results.items()}
 
 
-def run_own(group: Any, calls: list[tuple[str, dict[str, Any]]]) -> None:
+def run_own(group: Any, calls: list[tuple[str, dict[str, Any]]], compile: bool = False) -> None:
     """Each rank has a call of its own."""
     name, arguments = calls[group.rank()]
-    opregistry.get(name)(**arguments, cp_group=group)
+    function = opregistry.get(name)
+    if compile:
+        torch.compiler.reset()
+        function = torch.compile(function, backend="aot_eager")
+    function(**arguments, cp_group=group)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -197,8 +197,8 @@ def test_compiled_or_checkpointed(sharded, name, wrap, device):
     assert_alike(sharded(2, name, example, backend, wrap), sharded(2, name, example, backend))
 
 
-def refusals(ranks, calls):
-    errors = ranks(len(calls), workers.run_own, calls)
+def refusals(ranks, calls, compile=False):
+    errors = ranks(len(calls), workers.run_own, calls, compile)
     assert all(isinstance(error, ValueError | TypeError) for error in errors), errors
     return [str(error) for error in errors]
 
@@ -207,8 +207,8 @@ def refusals(ranks, calls):
 @pytest.mark.parametrize(
     ("sizes", "options", "message"),
     [
-        ({"length": 96}, {}, r"q is \[.*48.*\] of torch.float32 on rank 0 and \[.*96.*on rank 2"),
-        ({"length": 0}, {}, "q is .* on rank 0 and .* on rank 2"),
+        ({"length": 96}, {}, r"[qk] is \[.*48.* on rank 0 and \[.*96.*on rank 2"),
+        ({"length": 0}, {}, "[qk] is .* on rank 0 and .* on rank 2"),
         ({"value": 8}, {}, "(v|value_size) is .* on rank 0 and .* on rank 2"),
         ({}, {"scale": 0.5}, "scale is .* on rank 0 and 0.5 on rank 2"),
         ({}, {"scale": "big"}, "scale must be a number"),
@@ -223,9 +223,43 @@ def test_every_rank_names_a_difference_and_carries_on(ranks, name, sizes, option
     assert ranks(3, workers.run_own, [usual] * 3) == [None] * 3
 
 
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (RULES[0], {"use_qk_l2norm_in_kernel": False}, "use_qk_l2norm_in_kernel is True on rank 0"),
+        (RULES[0], {"use_beta_sigmoid_in_kernel": True}, "sigmoid_in_kernel is False on rank 0"),
+        (RULES[0], {"g": None}, "g is torch.float32 on rank 0 and None on rank 1"),
+        (RULES[2], {"decay": "log"}, "decay is logit on rank 0 and log on rank 1"),
+        (RULES[2], torch.bfloat16, "r is torch.float32 on rank 0 and torch.bfloat16 on rank 1"),
+    ],
+)
+def test_what_the_pytorch_backend_applies_first_is_compared_too(ranks, name, change, message):
+    usual = example_of(name, length=48)
+    odd = (
+        usual.replace(**change) if isinstance(change, dict) else example_of(name, change, length=48)
+    )
+    errors = refusals(ranks, [(name, usual.arguments), (name, odd.arguments)])
+    assert all(message in error for error in errors), errors
+
+
+@EACH_OP
+def test_a_compiled_rank_reports_its_bad_argument(ranks, name):
+    usual = example_of(name, length=48)
+    calls = [(name, x.arguments) for x in (usual, usual.replace(scale="big"))]
+    assert all("scale must be a number" in error for error in refusals(ranks, calls, True))
+    assert ranks(2, workers.run_own, calls[:1] * 2) == [None] * 2
+
+
+def test_a_compiled_rank_reports_its_bad_offsets(ranks):
+    name, example = RULES[0], example_of(RULES[0], length=48)
+    calls = [(name, op_of(name).packed(example, 0, 5, end).arguments) for end in (96, 97)]
+    assert all("within the length 96" in error for error in refusals(ranks, calls, True))
+    assert ranks(2, workers.run_own, calls[:1] * 2) == [None] * 2
+
+
 def test_different_ops_and_gradients_are_named(ranks):
     calls = [(name, example_of(name, length=48).arguments) for name in (EVA, RULES[0])]
-    assert all("op is 'eva_attention' on rank 0" in error for error in refusals(ranks, calls))
+    assert all("op is eva_attention on rank 0" in error for error in refusals(ranks, calls))
     for name, arguments in calls:
         training = arguments | {"v": arguments["v"].clone().requires_grad_()}
         errors = refusals(ranks, [(name, arguments), (name, training)])
@@ -235,7 +269,11 @@ def test_different_ops_and_gradients_are_named(ranks):
 @EACH_RULE
 @pytest.mark.parametrize(
     ("second", "message"),
-    [((0, 7, 96), "must be global"), ((0, 96), r"\[3\] of"), ((0, 5, 97), "within the length 96")],
+    [
+        ((0, 7, 96), "must be global"),
+        ((0, 96), r"is \[3\] on"),
+        ((0, 5, 97), "within the length 96"),
+    ],
 )
 def test_offsets_must_be_global(ranks, name, second, message):
     example = example_of(name, length=48).replace(initial_state=None)

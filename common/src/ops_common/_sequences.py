@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ops_common._checks import OFFSETS, check_shape, check_type
 from ops_common._library import define
-from ops_common._shards import WHOLE, Shard
+from ops_common._shards import WHOLE, Shard, failing_together, find_group
 
 
 def check_cu_seqlens(cu_seqlens: Any, batch: int, device: torch.device) -> None:
@@ -41,22 +41,24 @@ def checked_offsets(cu_seqlens: Tensor, length: int, device: torch.device) -> Te
     return cu_seqlens.clone(memory_format=torch.contiguous_format).to(device, non_blocking=True)
 
 
-def _allocate_offsets(cu_seqlens: Tensor, rows: Tensor, rank: int, ranks: int) -> list[Tensor]:
+def _allocate_offsets(cu_seqlens: Tensor, rows: Tensor, *shard: Any) -> list[Tensor]:
     return [rows.new_empty(cu_seqlens.shape, dtype=torch.int32)]
 
 
 def _fill_offsets(
-    outputs: list[Tensor], cu_seqlens: Tensor, rows: Tensor, rank: int, ranks: int
+    outputs: list[Tensor], cu_seqlens: Tensor, rows: Tensor, group: str, rank: int, ranks: int
 ) -> None:
     length = rows.shape[1] * ranks
-    outputs[0].copy_(checked_offsets(cu_seqlens, length, rows.device).clamp(0, length))
+    # A compiled call runs this after it has left the op's own `failing_together`.
+    with failing_together(find_group(group) if group else None):
+        outputs[0].copy_(checked_offsets(cu_seqlens, length, rows.device).clamp(0, length))
     if rank:
         outputs[0] -= rank * rows.shape[1]
 
 
 _offsets = define(
     "offsets",
-    "Tensor cu_seqlens, Tensor rows, int rank, int ranks",
+    "Tensor cu_seqlens, Tensor rows, str group, int rank, int ranks",
     _allocate_offsets,
     _fill_offsets,
 )
@@ -71,4 +73,4 @@ def own_offsets(cu_seqlens: Any, rows: Tensor, shard: Shard = WHOLE) -> Tensor |
     if cu_seqlens is None:
         return None
     check_cu_seqlens(cu_seqlens, rows.shape[0], rows.device)
-    return _offsets(cu_seqlens, rows.detach(), shard.rank, shard.ranks)[0]
+    return _offsets(cu_seqlens, rows.detach(), *shard)[0]

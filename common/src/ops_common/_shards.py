@@ -5,7 +5,7 @@ Operators take a group by its name, which `torch.compile` can pass. The empty na
 
 import contextlib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -30,6 +30,8 @@ WHOLE = Shard("", 0, 1)
 
 class _Disagreement(ValueError):
     """Every rank raises this together."""
+
+    told = True
 
 
 def own_shard(cp_group: Any, length: int) -> Shard:
@@ -95,6 +97,16 @@ def _compare(group: Group, call: Mapping[str, str]) -> None:
         raise _Disagreement(f"{_RULE}, but {_difference(calls)}")
 
 
+def describe(names: Iterable[str], values: Iterable[Any]) -> str:
+    """Flags and tensors' types, as text that an operator can take and `described` reads."""
+    pairs = zip(names, values, strict=True)
+    return ";".join([f"{name}={x.dtype if isinstance(x, Tensor) else x}" for name, x in pairs])
+
+
+def described(text: str) -> dict[str, str]:
+    return dict(pair.split("=") for pair in text.split(";"))
+
+
 def agree(group: Group, device: torch.device, **arguments: Any) -> None:
     """Raise on every rank unless all give these settings, and tensors of these shapes and types.
 
@@ -106,7 +118,7 @@ def agree(group: Group, device: torch.device, **arguments: Any) -> None:
     _compare(
         group,
         {
-            name: f"{list(x.shape)} of {x.dtype}" if isinstance(x, Tensor) else repr(x)
+            name: f"{list(x.shape)} of {x.dtype}" if isinstance(x, Tensor) else str(x)
             for name, x in (arguments | {"the device": device.type}).items()
         },
     )
@@ -122,13 +134,19 @@ def agree_on_offsets(group: Group, offsets: Tensor) -> None:
         raise _Disagreement(f"{rule}, got {everyones}")
 
 
+def _tell(group: Group, error: Any) -> None:
+    if not hasattr(error, "told"):
+        error.told = True
+        with contextlib.suppress(_Disagreement):
+            _compare(group, {"error": repr(error)})
+
+
 @contextlib.contextmanager
 def failing_together(cp_group: Any) -> Iterator[None]:
     """Tell the other ranks of a bad argument on this one. They would wait for it in `agree`."""
     try:
         yield
     except (TypeError, ValueError) as error:
-        if isinstance(cp_group, Group) and not isinstance(error, _Disagreement):
-            with contextlib.suppress(_Disagreement):
-                _compare(cp_group, {"error": repr(error)})
+        if isinstance(cp_group, Group):
+            torch.compiler.disable(_tell)(cp_group, error)
         raise

@@ -23,7 +23,7 @@ from ops_common._dtypes import accumulator
 from ops_common._library import define, dense_like, has_tokens, refuse_second_derivative
 from ops_common._recurrence.relay import Relay
 from ops_common._sequences import check_cu_seqlens
-from ops_common._shards import agree, agree_on_offsets, find_group
+from ops_common._shards import agree, agree_on_offsets, described, find_group
 
 
 def state_shape(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, v_first: bool) -> list[int]:
@@ -54,9 +54,11 @@ def _spread(grads: list[Tensor], inputs: Any) -> list[Tensor | None]:
     return [None if x is None else next(given) for x in inputs]
 
 
-def _agree(name: str, p: Any, **settings: Any) -> None:
+def _agree(name: str, p: Any, settings: dict[str, Any]) -> None:
     group = find_group(name)
-    agree(group, p.v.device, **p._asdict(), **settings)
+    given = {"k": p.k, "v": p.v, "cu_seqlens": p.cu_seqlens}
+    shapes = {f"the shape of {n}": list(x.shape) for n, x in given.items() if x is not None}
+    agree(group, p.v.device, **settings, **shapes, scale=p.scale)
     if p.cu_seqlens is not None:
         agree_on_offsets(group, p.cu_seqlens + group.rank() * p.v.shape[1])
 
@@ -71,14 +73,15 @@ def _within_shard(group: str, p: Any) -> tuple[Any, Relay | None]:
 def define_recurrence(
     package: str, name: str, problem: Any, schema: str, allocate_kept: Callable[..., Any]
 ) -> Any:
-    """A Function of `(backend, group, with_final, training, *problem)`, with the two results.
+    """A Function of `(backend, group, call, with_final, training, *problem)`, with two results.
 
+    With a group, `call` is what `describe` made of the caller's flags and types.
     `allocate_kept(problem, training, sharded)` makes what the Triton forward leaves its backward.
     """
     fields, floats = len(problem._fields), problem._fields.index("cu_seqlens")
 
     def allocate(
-        backend: str, group: str, with_final: bool, training: bool, *args: Any
+        backend: str, group: str, call: str, with_final: bool, training: bool, *args: Any
     ) -> list[Tensor]:
         p = problem(*args)
         outputs = [p.v.new_empty(p.v.shape)]
@@ -96,6 +99,7 @@ def define_recurrence(
         outputs: list[Tensor],
         backend: str,
         group: str,
+        call: str,
         with_final: bool,
         training: bool,
         *args: Any,
@@ -103,14 +107,8 @@ def define_recurrence(
         p = problem(*args)
         run = getattr(load_backend(package, backend, p.v), name)
         if group:
-            _agree(
-                group,
-                p,
-                op=label,
-                backend=backend,
-                output_final_state=with_final,
-                requires_grad=training,
-            )
+            flags = {"output_final_state": with_final, "requires_grad": training}
+            _agree(group, p, {"op": label, "backend": backend} | described(call) | flags)
         out, *rest = outputs
         final = rest.pop(0) if with_final else None
         if training and p.initial is not None:
@@ -148,7 +146,7 @@ def define_recurrence(
             _pass_through(grads[-1], d_final)
 
     label = f"{package.removesuffix('_ops')}_{name}"
-    flags = "bool with_final, bool training"
+    flags = "str call, bool with_final, bool training"
     forward_op = define(label, f"str backend, str group, {flags}, {schema}", allocate, fill)
     extras = "Tensor[] kept, Tensor d_out, Tensor? d_final"
     backward_op = define(
@@ -161,9 +159,9 @@ def define_recurrence(
     class Recurrence(torch.autograd.Function):
         @staticmethod
         def forward(
-            ctx: Any, backend: str, group: str, with_final: bool, training: bool, *p: Any
+            ctx: Any, backend: str, group: str, call: str, with_final: bool, training: bool, *p: Any
         ) -> tuple[Tensor, Tensor | None]:
-            results = list(forward_op(backend, group, with_final, training, *p))
+            results = list(forward_op(backend, group, call, with_final, training, *p))
             out = results.pop(0)
             final = results.pop(0) if with_final else None
             initial = results.pop(0) if training and p[floats - 1] is not None else None
@@ -176,6 +174,6 @@ def define_recurrence(
             refuse_second_derivative()
             tensors, kept = (saved := ctx.saved_tensors)[: floats + 1], list(saved[floats + 1 :])
             grads = backward_op(*ctx.where, *tensors, *ctx.settings, kept, d_out, d_final)
-            return *[None] * 4, *_spread(grads, tensors[:floats]), *[None] * (fields - floats)
+            return *[None] * 5, *_spread(grads, tensors[:floats]), *[None] * (fields - floats)
 
     return Recurrence

@@ -13,13 +13,17 @@ from ops_common._dtypes import autocast, distinct, promote
 from ops_common._gradients import needs_gradient
 from ops_common._recurrence.operator import check_sequences, define_recurrence
 from ops_common._sequences import own_offsets
-from ops_common._shards import Group, failing_together, own_shard
+from ops_common._shards import Group, describe, failing_together, own_shard
 
 _OPERATOR = define_recurrence("dplr_ops", "delta_rule", DeltaRule, SCHEMA, allocate_kept)
 
 
 def chunked(
-    p: DeltaRule, with_final: bool, backend: str, cp_group: Group | None = None
+    p: DeltaRule,
+    with_final: bool,
+    backend: str,
+    cp_group: Group | None = None,
+    names: tuple[str, ...] = DPLR_NAMES,
 ) -> tuple[Tensor, Tensor | None]:
     """The op, on a checked problem that holds the caller's own tensors."""
     v, shard = autocast(p.v), own_shard(cp_group, p.v.shape[1])
@@ -29,17 +33,19 @@ def chunked(
     offsets = own_offsets(p.cu_seqlens, v, shard)
     p = DeltaRule._make([*operands, *distinct(w, p.initial), offsets, *p[8:]])
     training = needs_gradient(p[:7])
+    names = *names, "initial_state", "decay", "state_v_first"
+    call = shard.group and describe(names, [*p[:7], p.decay, p.v_first])
     if chosen == "torch":
         p = activated(p)
-    out, final = _OPERATOR.apply(chosen, shard.group, with_final, training, *p)
+    out, final = _OPERATOR.apply(chosen, shard.group, call, with_final, training, *p)
     return out.to(v.dtype), final
 
 
 def _run(
-    p: DeltaRule, output_final_state: bool, backend: str, cp_group: Group | None
+    p: DeltaRule, with_final: bool, backend: str, cp_group: Group | None, names: tuple[str, ...]
 ) -> tuple[Tensor, Tensor | None]:
     check_sequences(p.k, p.v, p.cu_seqlens, p.initial, p.v_first, "H")
-    return chunked(p, check_flag("output_final_state", output_final_state), backend, cp_group)
+    return chunked(p, check_flag("output_final_state", with_final), backend, cp_group, names)
 
 
 def chunk_dplr_delta_rule(
@@ -92,7 +98,7 @@ def chunk_dplr_delta_rule(
         check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
         tensors = q, k, v, a, b, gk, initial_state, cu_seqlens
         p = check_delta_rule(*tensors, scale, "log", state_v_first, DPLR_NAMES)
-        return _run(p, output_final_state, backend, cp_group)
+        return _run(p, output_final_state, backend, cp_group, DPLR_NAMES)
 
 
 def chunk_rwkv7(
@@ -132,4 +138,4 @@ def chunk_rwkv7(
         tensors = r, k, v, a, b, w, initial_state, cu_seqlens
         scale = 1.0 if scale is None else scale
         p = check_delta_rule(*tensors, scale, decay, state_v_first, RWKV7_NAMES)
-        return _run(p, output_final_state, backend, cp_group)
+        return _run(p, output_final_state, backend, cp_group, RWKV7_NAMES)

@@ -8,11 +8,16 @@ from ops_common._dtypes import autocast, distinct, promote
 from ops_common._gradients import needs_gradient
 from ops_common._recurrence.operator import check_sequences
 from ops_common._sequences import own_offsets
-from ops_common._shards import Group, failing_together, own_shard
+from ops_common._shards import Group, describe, failing_together, own_shard
 from wy_ops import _operators
 from wy_ops._arguments import check_delta_rule
 from wy_ops._problems import DeltaRule
 from wy_ops._torch.activations import activated
+
+_NAMES = (
+    *("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state"),
+    *("use_beta_sigmoid_in_kernel", "allow_neg_eigval", "use_qk_l2norm_in_kernel", "state_v_first"),
+)
 
 
 def chunked(
@@ -25,9 +30,11 @@ def chunked(
     offsets = own_offsets(p.cu_seqlens, v, shard)
     p = DeltaRule._make([*operands, *distinct(*p.optional), offsets, *p[9:]])
     training = needs_gradient(p[:8])
+    flags = p.sigmoid > 0, p.sigmoid > 1, p.l2norm, p.v_first
+    call = shard.group and describe(_NAMES, [*p[:8], *flags])
     if chosen == "torch":
         p = activated(p)
-    out, final = _operators.delta_rule.apply(chosen, shard.group, with_final, training, *p)
+    out, final = _operators.delta_rule.apply(chosen, shard.group, call, with_final, training, *p)
     return out.to(v.dtype), final
 
 
