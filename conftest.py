@@ -22,6 +22,15 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     help = "of each test's cases that interpret or compile kernels, run only one in N"
     parser.addoption("--one-in", type=int, default=1, metavar="N", help=help)
+    help = "the head size of the examples that name none, to reach other kernels on a GPU"
+    parser.addoption("--head-size", type=int, metavar="N", help=help)
+
+
+def pytest_configure(config):
+    if size := config.option.head_size:
+        from ops_common.testing._op import Op  # the install tests run without it
+
+        Op.sizes = {"key": size, "value": size}
 
 
 def _runs_kernels(item):

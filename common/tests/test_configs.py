@@ -38,6 +38,16 @@ def test_overrides_nest_and_end():
 
 
 @pytest.mark.parametrize(
+    ("gluon", "settings", "expected"),
+    [(True, {"warps": 8}, False), (True, {"gluon": True}, True), (False, {"gluon": True}, False)],
+)
+def test_an_override_drops_a_gluon_twin_and_never_adds_one(gluon, settings, expected):
+    table = Table(Tier({(2, 64): {"k": Config(16, 16, 4, 1, gluon=gluon)}}))
+    with override_config("k", **settings):
+        assert table.lookup("k", 2, 64).gluon == expected
+
+
+@pytest.mark.parametrize(
     ("kernel", "settings", "error", "message"),
     [
         ("k", {"resident": 48}, ValueError, "resident .* 48"),

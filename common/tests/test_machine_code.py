@@ -33,13 +33,19 @@ DESCRIBE = "UIADD3.X UR9, UR5, -0x7fffffe0, URZ, UP0, !UPT"
 
 @pytest.mark.parametrize(
     "lines",
-    [(OTHER, OTHER, DESCRIBE, CLEAR), (CLEAR, "ULDC.64 UR4, c[0x0][0x208]", DESCRIBE)],
-    ids=["cleared_late", "overwritten"],
+    [
+        (OTHER, OTHER, DESCRIBE, CLEAR),
+        (CLEAR, "ULDC.64 UR4, c[0x0][0x208]", DESCRIBE),
+        (CLEAR, "R2UR UR5, R9", DESCRIBE),
+    ],
+    ids=["cleared_late", "overwritten", "half_restored"],
 )
 def test_a_descriptor_from_an_unset_register(lines):
     assert unset_descriptors(listing(*lines)) == [f"reads an unset register at 20: {DESCRIBE}"]
 
 
-@pytest.mark.parametrize("lines", [(CLEAR,), ("UMOV UR7, URZ", "UMOV UR5, UR7")])
+@pytest.mark.parametrize(
+    "lines", [(CLEAR,), ("UMOV UR7, URZ", "UMOV UR5, UR7"), ("R2UR UR4, R8", "R2UR UR5, R9")]
+)
 def test_sound_descriptors(lines):
     assert unset_descriptors(listing(*lines, DESCRIBE)) == []

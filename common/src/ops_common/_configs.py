@@ -23,6 +23,8 @@ class Config:
     """Load through tensor descriptors (the copy engine of sm_90 and later), not pointers."""
     registers: int | None = None
     """A limit for each thread on NVIDIA cards, so that more programs share a processor."""
+    gluon: bool = False
+    """Prefer the kernel's Gluon twin, which has its own tiles, for the calls that it can take."""
 
     def __post_init__(self) -> None:
         for name, least in (("resident", 16), ("streamed", 16), ("warps", 1)):
@@ -80,7 +82,10 @@ class Table:
 
     def lookup(self, kernel: str, itemsize: int, head_size: int) -> Config:
         config = self._entry(_device.current_device(), itemsize, head_size)[kernel]
-        return dataclasses.replace(config, **_overrides[kernel]) if kernel in _overrides else config
+        if kernel not in _overrides:
+            return config
+        gluon = config.gluon and _overrides[kernel].get("gluon", False)
+        return dataclasses.replace(config, **_overrides[kernel] | {"gluon": gluon})
 
 
 # Not a context variable: autograd runs the backward on threads of its own.
@@ -97,7 +102,7 @@ def override_config(kernel: str, **settings: Any) -> Iterator[None]:
     """Replace some launch settings of one kernel, in all threads, until the block ends.
 
     `kernel` is a name such as `"eva.forward"`; the settings are `resident`, `streamed`, `warps`,
-    `stages`, `descriptors` and `registers`.
+    `stages`, `descriptors` and `registers`. Any of them, or `gluon=False`, turns a Gluon twin off.
     """
     for name in opregistry.names():
         # An op's package declares its table when the op is loaded. A broken one has no kernels.

@@ -1,6 +1,7 @@
 """The host's side of tile access: turning tensors into the operands that `_tile` reads."""
 
 import contextlib
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ops_common import _device
+from ops_common._configs import Config
+from ops_common._device import runs_gluon
 from ops_common._sizes import ALIGNMENT, block_width, padded
 
 
@@ -19,23 +22,40 @@ class _Descriptor(TensorDescriptor):  # type: ignore[misc]
         """`aligned` has seen to what Triton checks here, at 4 µs a descriptor."""
 
 
-def _strides(x: Tensor) -> list[int]:
+def strides(x: Tensor) -> list[int]:
     """Those of `[B, H, T, D]`. An axis of size 1 may have any, so it gets an aligned one."""
     batch, heads, rows, _ = x.shape
-    strides = list(x.stride())
+    steps = list(x.stride())
     if batch < 2:
-        strides[0] = ALIGNMENT
+        steps[0] = ALIGNMENT
     if heads < 2:
-        strides[1] = ALIGNMENT
+        steps[1] = ALIGNMENT
     if rows < 2:
-        strides[2] = ALIGNMENT
-    return strides
+        steps[2] = ALIGNMENT
+    return steps
+
+
+def head_step(x: Tensor) -> int | None:
+    """How many heads apart the batch's rows lie, if that lets one axis serve for both."""
+    (batch, heads), (per_batch, per_head) = x.shape[:2], strides(x)[:2]
+    if batch == 1 or heads == 1:
+        return 1
+    whole = per_head and per_batch % per_head == 0 and batch * per_batch // per_head < 2**29
+    return per_batch // per_head if whole else None
+
+
+def gluon_twin(config: Config, module: str, *tensors: Tensor) -> Any:
+    """The module of that name in the `hopper` beside it, if chosen and fit for these operands."""
+    if not (config.gluon and runs_gluon()) or None in map(head_step, tensors):
+        return None
+    package, _, name = module.rpartition(".")
+    return importlib.import_module(f"{package}.hopper.{name}")
 
 
 def aligned(x: Tensor) -> Tensor:
     """`x` if its rows are contiguous and aligned, else a copy padded with zero columns."""
     width = x.shape[3]
-    batch, head, row, column = _strides(x)
+    batch, head, row, column = strides(x)
     if column == 1 and (x.data_ptr() | width | batch | head | row) % ALIGNMENT == 0:
         return x
     copy = x.new_zeros(*x.shape[:3], padded(width))
@@ -55,14 +75,14 @@ def operand(x: Tensor, rows: int, descriptor: bool, columns: int | None = None) 
     if not descriptor:
         return pointer_operand(x)
     shape = list(x.shape)
-    return _Descriptor(x, shape, _strides(x), [1, 1, rows, columns or block_width(shape[3])])
+    return _Descriptor(x, shape, strides(x), [1, 1, rows, columns or block_width(shape[3])])
 
 
 def packed_operand(x: Tensor, rows: int, descriptor: bool, columns: int | None = None) -> Any:
     """As `operand` for a batch of 1, but the copy engine itself clips each tile at its `stop`."""
     if not descriptor:
         return pointer_operand(x)
-    heads = x.as_strided(x.shape[1:], _strides(x)[1:])
+    heads = x.as_strided(x.shape[1:], strides(x)[1:])
     block = [1, rows, columns or block_width(x.shape[3])]
     return create_ragged_descriptor(heads, block, ragged_dim=1)
 

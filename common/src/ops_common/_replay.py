@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from triton.runtime import driver
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ops_common._configs import overridden
 from ops_common._device import interpreting
@@ -99,8 +98,8 @@ class _Recording:
         """An argument with its tensors replaced by their places in `addresses`."""
         if isinstance(x, Tensor):
             return _Address(self.addresses, self.addresses.index(x.data_ptr()))
-        if isinstance(x, TensorDescriptor):
-            x = copy.copy(x)
+        if hasattr(x, "block_shape"):
+            x = copy.copy(x)  # a descriptor, of Triton's or Gluon's
             x.base = self.detached(x.base)
         return tuple(map(self.detached, x)) if isinstance(x, tuple) else x
 

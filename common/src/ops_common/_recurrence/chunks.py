@@ -21,7 +21,7 @@ def last_start(
     offsets: tl.tensor, sequences: tl.tensor, target: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tensor:
     """The last sequence that starts at or before a slot, or with no `CHUNK` a token."""
-    low = tl.zeros_like(target)
+    low = 0 * target
     remaining = sequences
     while remaining > 1:
         half = remaining // 2
@@ -59,7 +59,7 @@ def chunk_at(slot: tl.tensor, table: Value, length: tl.tensor, CHUNK: tl.constex
         start = slot % per_row * CHUNK
         stop = tl.minimum(start + CHUNK, length)
     else:
-        batch = tl.zeros_like(slot)
+        batch = 0 * slot
         start, stop = tl.load(table + 2 * slot), tl.load(table + 2 * slot + 1)
     return batch, start, stop
 

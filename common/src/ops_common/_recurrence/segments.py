@@ -85,16 +85,16 @@ def segment_at(
     mark = tl.where(at_cut, (index % tl.maximum(cuts, 1) + 1) * span, 0)
     if offsets is None:
         sequence = tl.where(at_cut, index // tl.maximum(cuts, 1), index - total)
-        batch, first, end = sequence, tl.zeros_like(index), length
+        batch, first, end = sequence, 0 * index, length
         slot = batch * tl.cdiv(length, CHUNK)
     else:
         sequence = index - total
         if bounds is not None and (BEFORE_CUT or AFTER_CUT):
-            edge = tl.zeros_like(index) + (length - 1 if BEFORE_CUT else 0)
+            edge = 0 * index + (length - 1 if BEFORE_CUT else 0)
             sequence = last_start(bounds, sequences, edge, None)
         if at_cut:
             sequence = last_start(offsets, sequences, mark - 1, None)
-        batch = tl.zeros_like(index)
+        batch = 0 * index
         first, end = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
         slot = first // CHUNK + sequence
     count = tl.where(end - first > uncut, tl.cdiv(end - first, span), 1)

@@ -63,16 +63,18 @@ def unset_descriptors(listing: str) -> list[str]:
     """Each descriptor of a tile in shared memory whose upper half comes from a stray register.
 
     That half is a constant added to zero. Where tiles of two widths take turns at one address,
-    ptxas may add the second's to a register before it has cleared it.
+    ptxas may add the second's to a register before it has cleared it. A whole descriptor that
+    comes back from ordinary registers is sound.
     """
-    zero, faults = {"URZ"}, []
+    zero, faults, before = {"URZ"}, [], ""
     for address, text in _LINE.findall(listing):
         added = re.match(r"UIADD3\.X UR\d+, (UR\d+), -?0x\w{8},", text)
         if added and added[1] not in zero:
             faults.append(f"reads an unset register at {address.lstrip('0')}: {text}")
         if written := re.match(r"(\S+) (?:U?P\w, )?UR(\d+), (\S+)", text):
             name, first, source = written[1], int(written[2]), written[3]
-            cleared = name == "UMOV" and source in zero
+            restored = name == "R2UR" and before.startswith(f"R2UR UR{first - 1},")
+            cleared, before = restored or (name == "UMOV" and source in zero), text
             count = 2 if re.search(r"\.64|\.WIDE", name) else 1
             registers = {f"UR{first + i}" for i in range(count)}
             zero = zero | registers if cleared else zero - registers

@@ -1,18 +1,25 @@
 """A registered op on one backend and device, as the tests call it."""
 
+import contextlib
 import functools
 import pkgutil
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import opregistry
+from ops_common import _configs
 from ops_common.testing._accuracy import assert_accurate, evaluate
 from ops_common.testing._examples import Example, Sizes, make_example
 
 
 class Op:
+    sizes: Mapping[str, int] = MappingProxyType({})
+    """The examples' sizes, where a test names none."""
+
     def __init__(self, name: str, backend: str, device: str, dtype: torch.dtype) -> None:
         """`dtype` is that of its examples, unless one asks for another."""
         spec = opregistry.spec(name)
@@ -23,6 +30,7 @@ class Op:
         self._factory = pkgutil.resolve_name(spec.example)
 
     def example(self, dtype: torch.dtype | None = None, seed: int = 0, **sizes: int) -> Example:
+        sizes = {**self.sizes, **sizes}
         return make_example(self._factory, Sizes(**sizes), dtype or self.dtype, self.device, seed)
 
     def packed(self, example: Example, *offsets: int) -> Example:
@@ -38,3 +46,12 @@ class Op:
 
     def check(self, example: Example) -> None:
         assert_accurate(self.call, self.reference, example)
+
+
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Inside, no op that has been loaded uses a Gluon twin."""
+    with contextlib.ExitStack() as stack:
+        for kernel in sorted(_configs._kernels):
+            stack.enter_context(_configs.override_config(kernel, gluon=False))
+        yield

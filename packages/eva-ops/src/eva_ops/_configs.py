@@ -40,11 +40,14 @@ _FLOAT32 = {
 
 _HOPPER = {
     (2, 64): _entry(
-        Config(128, 64, 4, 3), Config(128, 64, 8, 3), Config(64, 64, 4, 3), descriptors=True
+        Config(128, 64, 4, 3, gluon=True),
+        Config(128, 64, 8, 3),
+        Config(64, 64, 4, 3),
+        descriptors=True,
     ),
     (2, 128): _entry(
-        Config(128, 128, 8, 3),
-        Config(128, 64, 8, 3),
+        Config(128, 128, 8, 3, gluon=True),
+        Config(128, 64, 8, 3, gluon=True),
         Config(64, 64, 4, 2),
         Config(128, 64, 8, 3),
         descriptors=True,

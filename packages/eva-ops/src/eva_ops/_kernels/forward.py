@@ -125,6 +125,9 @@ def _eva_forward(
 
 def attend(x: Operands, out: Tensor, lse: Tensor) -> None:
     config = x.config("eva.forward")
+    if twin := x.twin(config, __name__):
+        twin.attend(x, out, lse)
+        return
     slots = x.slots(config.resident)
     _eva_forward[(slots * x.q.shape[0] * x.q.shape[1],)](
         operand(x.q, config.resident, config.descriptors),

@@ -93,6 +93,9 @@ def grad_q(x: Operands, out: Tensor, d_out: Tensor, lse: Tensor, dq: Tensor) -> 
     config = x.config("eva.grad_q")
     slots = x.slots(config.resident)
     statistics = lse.new_empty(*lse.shape, 2)
+    if twin := x.twin(config, __name__, d_out):
+        twin.grad_q(x, out, d_out, lse, dq, statistics)
+        return statistics
     _eva_grad_q[(slots * x.q.shape[0] * x.q.shape[1],)](
         pointer_operand(x.q),
         pointer_operand(d_out),

@@ -39,6 +39,8 @@ def _eva_grad_summaries(
     mask: Value,
     d_pooled_k: Value,
     d_pooled_v: Value,
+    rounded_k: Value,
+    rounded_v: Value,
     statistics: tl.tensor,
     bounds: Value,
     scale: tl.float32,
@@ -91,30 +93,39 @@ def _eva_grad_summaries(
             k_tile, v_tile, readers, q, d_out, statistics, mask, row, head, heads, group, scale,
             TILE=STREAMED, PRECISION=PRECISION,
         )  # fmt: skip
-        store_tile(open_rows(d_pooled_k, batch * parts + part, head), start, stop, dk)
-        store_tile(open_rows(d_pooled_v, batch * parts + part, head), start, stop, dv)
+        if rounded_k is not None and parts == 1:
+            store_tile(open_rows(rounded_k, batch, head), start, stop, dk)
+            store_tile(open_rows(rounded_v, batch, head), start, stop, dv)
+        else:
+            store_tile(open_rows(d_pooled_k, batch * parts + part, head), start, stop, dk)
+            store_tile(open_rows(d_pooled_v, batch * parts + part, head), start, stop, dv)
         start = stop
 
 
 def grad_summaries(x: Operands, d_out: Tensor, statistics: Tensor) -> list[Tensor]:
-    """The gradients of the pooled keys and values, in float32."""
+    """The gradients of the pooled keys and values.
+
+    They are float32, unless bfloat16 will do: their readers round to it, and no rank adds to them.
+    """
     config = x.config("eva.grad_summaries")
     batch, heads, length, _ = x.k.shape
+    rounds = x.k.dtype == torch.bfloat16 and x.earlier is None
+    shapes = [(heads, x.summaries, t.shape[3]) for t in (x.k, x.v)]
     if x.summaries == 0:
-        return [t.new_empty(batch, heads, 0, t.shape[3], dtype=torch.float32) for t in (x.k, x.v)]
+        return [x.k.new_empty(batch, *s, dtype=None if rounds else torch.float32) for s in shapes]
     slots = cdiv(x.summaries, config.resident)
     wanted = _PROGRAMS_PER_PROCESSOR * _device.current_device().processors
     parts = max(1, min(wanted // (slots * batch * heads), length // _LEAST_PART, _MOST_PARTS))
     allocate = x.k.new_zeros if x.earlier and x.bounds is not None else x.k.new_empty
-    grads = [
-        allocate(batch, parts, *pooled.shape[1:], dtype=torch.float32)
-        for pooled in (x.pooled_k, x.pooled_v)
-    ]
+    wide = 0 if rounds and parts == 1 else parts
+    grads = [allocate(batch, wide, *shape, dtype=torch.float32) for shape in shapes]
+    rounded = [x.k.new_empty(batch, *shape) for shape in shapes if rounds]
     _eva_grad_summaries[(slots * parts * batch * heads,)](
         *map(pointer_operand, (x.pooled_k, x.pooled_v)),
         *streamed(config, x.q, d_out),
         x.mask_operands and x.mask_operands[1],
         *(pointer_operand(grad.flatten(0, 1)) for grad in grads),
+        *(map(pointer_operand, rounded) if rounds else (None, None)),
         statistics,
         slots=slots,
         parts=parts,
@@ -122,4 +133,6 @@ def grad_summaries(x: Operands, d_out: Tensor, statistics: Tensor) -> list[Tenso
         heads=heads,
         **x.arguments(config),
     )
-    return [grad.sum(1) if parts > 1 else grad[:, 0] for grad in grads]
+    if parts == 1:
+        return rounded or [grad[:, 0] for grad in grads]
+    return [grad.sum(1).to(x.k.dtype if rounds else grad.dtype) for grad in grads]

@@ -9,7 +9,7 @@ from eva_ops._configs import TABLE
 from eva_ops._kernels.segments import count_slots
 from eva_ops._problems import Aggregation, Pooling
 from ops_common._configs import Config
-from ops_common._launch import aligned, dot_precision, operand, pointer_operand
+from ops_common._launch import aligned, dot_precision, gluon_twin, operand, pointer_operand
 from ops_common._sizes import ALIGNMENT, block_width
 
 
@@ -57,6 +57,11 @@ class Operands:
     def config(self, kernel: str) -> Config:
         name = "eva.dense_masks" if self.mask_operands else kernel
         return TABLE.lookup(name, self.q.itemsize, max(self.k.shape[3], self.v.shape[3]))
+
+    def twin(self, config: Config, module: str, *others: Tensor) -> Any:
+        """The twins mask scores before they scale them, so the scale must be positive."""
+        tensors = self.q, self.k, self.v, self.pooled_k, self.pooled_v, *others
+        return self.scale > 1e-30 and gluon_twin(config, module, *tensors)
 
     def slots(self, tile: int) -> int:
         return count_slots(self.q.shape[2], self.window, tile, packed=self.bounds is not None)

@@ -1,0 +1,129 @@
+"""`_kernels.forward` in Gluon. A tile's softmax runs while the tile before it is weighted."""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from eva_ops._kernels.hopper.producer import (
+    SIZES,
+    TILE,
+    launch_queue,
+    make_mailbox,
+    next_work,
+    produce,
+)
+from eva_ops._kernels.operands import Operands
+from ops_common._gluon import (
+    ROWS,
+    by_row,
+    keep_order,
+    left_operand,
+    make_ring,
+    multiply,
+    product_layout,
+    release,
+    take,
+    turned,
+    write_out,
+)
+from ops_common._launch import pointer_operand
+from ops_common._tile import LOG2E, LOWEST, Value, open_rows
+
+
+@gluon.jit
+def _softmax(scores: gl.tensor, peak: gl.tensor, total: gl.tensor, scale2: gl.tensor) -> Value:
+    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale2)
+    p, fade = gl.exp2(scores * scale2 - new_peak[:, None]), gl.exp2(peak - new_peak)
+    return p, new_peak, total * fade + gl.sum(p, 1), fade
+
+
+@gluon.jit
+def _consume(rings: Value, outputs: Value, HALF: gl.constexpr) -> None:
+    mailbox, held, stream = rings
+    out, lse, scale2, heads, length = outputs
+    D: gl.constexpr = stream.slots.shape[2]
+    SCORES: gl.constexpr = product_layout(TILE)
+    rows = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    columns = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
+    done, count = 0, 0
+    work = next_work(mailbox, done)
+    while work.stop > 0:
+        q = take(held, 2 * done + HALF)
+        scores = warpgroup_mma_wait(0, [multiply(q, turned(take(stream, count)))])
+        release(stream, count)
+        scores = gl.where(columns <= rows[:, None], scores, float("-inf"))
+        peak = gl.full([ROWS], LOWEST, gl.float32, rows.type.layout)
+        p, peak, total, fade = _softmax(scores, peak, gl.zeros_like(peak), scale2)
+        weighted = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+
+        for WHOLE in gl.static_range(2):
+            for _ in range(work.whole if WHOLE else gl.minimum(work.partial, 1)):
+                count += 2
+                weights, k = left_operand(p, q), take(stream, count)
+                scoring = multiply(q, turned(k))
+                weighing = warpgroup_mma(weights, take(stream, count - 1), weighted, is_async=True)
+                scores = warpgroup_mma_wait(1, [scoring])
+                release(stream, count)
+                if not WHOLE:
+                    scores = gl.where(columns < work.partial, scores, float("-inf"))
+                p, peak, total, fade = _softmax(scores, peak, total, scale2)
+                keep_order(stream, count - 1)
+                weighted, weights, p = warpgroup_mma_wait(0, [weighing, weights, p])
+                release(stream, count - 1)
+                weighted *= by_row(fade, weighted)
+
+        weights = left_operand(p, q)
+        weighing = warpgroup_mma(weights, take(stream, count + 1), weighted, is_async=True)
+        lse_row = lse + (work.batch.to(gl.int64) * heads + work.head) * length + work.start
+        gl.store(lse_row + rows, peak + gl.log2(total), mask=rows < work.stop - work.start)
+        weighted, weights = warpgroup_mma_wait(0, [weighing, weights])
+        release(stream, count + 1)
+        weighted *= by_row(1 / total, weighted)
+        target = open_rows(out, work.batch, work.head)
+        write_out(target, work.start + HALF * ROWS, work.stop, weighted, q)
+        release(held, 2 * done + HALF)
+        done, count = done + 1, count + 2
+        work = next_work(mailbox, done)
+
+
+@gluon.jit(do_not_specialize=SIZES)
+def _eva_forward(
+    k: Value,
+    v: Value,
+    pooled_k: Value,
+    pooled_v: Value,
+    q: Value,
+    out: Value,
+    lse: gl.tensor,
+    queue: gl.tensor,
+    bounds: Value,
+    scale: gl.float32,
+    items: gl.tensor,
+    heads: gl.tensor,
+    group: gl.tensor,
+    length: gl.tensor,
+    window: gl.tensor,
+    chunk: gl.tensor,
+    summaries: gl.tensor,
+    earlier: Value,
+) -> None:
+    tokens = k, v
+    pooled = pooled_k, pooled_v
+    mailbox, held, stream = make_mailbox(), make_ring(q, 4, 1), make_ring(tokens[0], 5, 2)
+    rings = mailbox, held, stream
+    outputs = out, lse, scale * LOG2E, heads, length
+    sizes = items, heads, group, length, window, chunk, summaries
+    gl.warp_specialize(
+        [
+            (_consume, (rings, outputs, 0)),
+            (_consume, (rings, outputs, 1)),
+            (produce, (mailbox, held, stream, (q,), tokens, pooled, queue, sizes, bounds, earlier)),
+        ],
+        [4, 1],
+        [240, 24],
+    )
+
+
+def attend(x: Operands, out: Tensor, lse: Tensor) -> None:
+    launch_queue(_eva_forward, x, [x.q], pointer_operand(out), lse)

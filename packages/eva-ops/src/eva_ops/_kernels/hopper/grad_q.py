@@ -1,0 +1,134 @@
+"""`_kernels.grad_q` in Gluon."""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from eva_ops._kernels.hopper.producer import (
+    SIZES,
+    TILE,
+    launch_queue,
+    make_mailbox,
+    next_work,
+    produce,
+)
+from eva_ops._kernels.operands import Operands
+from ops_common._gluon import (
+    COALESCED,
+    ROWS,
+    addresses,
+    keep_order,
+    left_operand,
+    make_ring,
+    multiply,
+    product_layout,
+    release,
+    take,
+    turned,
+    write_out,
+)
+from ops_common._gluon import TILE as SHARED
+from ops_common._launch import pointer_operand
+from ops_common._tile import LOG2E, Value, open_rows
+
+
+@gluon.jit
+def _consume(rings: Value, staging: Value, tensors: Value, HALF: gl.constexpr) -> None:
+    mailbox, held, stream = rings
+    out, dq, lse, statistics, scale, heads, length = tensors
+    D: gl.constexpr = stream.slots.shape[2]
+    SCORES: gl.constexpr = product_layout(TILE)
+    rows = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    columns = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
+    done, count = 0, 0
+    work = next_work(mailbox, done)
+    while work.stop > 0:
+        start, own = work.start + HALF * ROWS, 4 * done + 2 * HALF
+        pointers, inside = addresses(open_rows(out, work.batch, work.head), start, work.stop, D)
+        result = gl.load(pointers, mask=inside, other=0)
+        queries = (work.batch.to(gl.int64) * heads + work.head) * length + work.start + rows
+        real = rows < work.stop - work.start
+        log_total = gl.load(lse + queries, mask=real, other=0.0)
+        q, do = take(held, own), take(held, own + 1)
+        delta = gl.sum(do.load(COALESCED).to(gl.float32) * result.to(gl.float32), 1)
+        delta = gl.convert_layout(delta, rows.type.layout)
+        gl.store(statistics + 2 * queries, log_total, mask=real)
+        gl.store(statistics + 2 * queries + 1, delta, mask=real)
+
+        grad = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+        for WHOLE in gl.static_range(2):
+            for step in range(work.whole if WHOLE else 1 + gl.minimum(work.partial, 1)):
+                k = take(stream, count)
+                scoring = multiply(q, turned(k))
+                weighing = multiply(do, turned(take(stream, count + 1)))
+                p = gl.exp2(warpgroup_mma_wait(1, [scoring]) * (scale * LOG2E) - log_total[:, None])
+                keep_order(stream, count)
+                dp, p = warpgroup_mma_wait(0, [weighing, p])
+                release(stream, count + 1)
+                ds = p * (dp - delta[:, None])
+                if not WHOLE:
+                    ds = gl.where(
+                        columns < gl.where(step == 0, rows + 1, work.partial)[:, None], ds, 0.0
+                    )
+                ds = left_operand(ds, k)
+                grad, ds = warpgroup_mma_wait(0, [warpgroup_mma(ds, k, grad, is_async=True), ds])
+                release(stream, count)
+                count += 2
+
+        release(held, own)
+        release(held, own + 1)
+        target = open_rows(dq, work.batch, work.head)
+        write_out(target, start, work.stop, grad * scale, staging.index(HALF))
+        done += 1
+        work = next_work(mailbox, done)
+
+
+@gluon.jit(do_not_specialize=SIZES)
+def _eva_grad_q(
+    k: Value,
+    v: Value,
+    pooled_k: Value,
+    pooled_v: Value,
+    q: Value,
+    d_out: Value,
+    out: Value,
+    dq: Value,
+    lse: gl.tensor,
+    statistics: gl.tensor,
+    queue: gl.tensor,
+    bounds: Value,
+    scale: gl.float32,
+    items: gl.tensor,
+    heads: gl.tensor,
+    group: gl.tensor,
+    length: gl.tensor,
+    window: gl.tensor,
+    chunk: gl.tensor,
+    summaries: gl.tensor,
+    earlier: Value,
+) -> None:
+    tokens, resident = (k, v), (q, d_out)
+    pooled = pooled_k, pooled_v
+    mailbox, held, stream = make_mailbox(), make_ring(resident[0], 4, 1), make_ring(tokens[0], 4, 2)
+    staging = gl.allocate_shared_memory(q.dtype, [2, ROWS, q.block_shape[4]], SHARED)
+    rings, tensors = (mailbox, held, stream), (out, dq, lse, statistics, scale, heads, length)
+    sizes = items, heads, group, length, window, chunk, summaries
+    gl.warp_specialize(
+        [
+            (_consume, (rings, staging, tensors, 0)),
+            (_consume, (rings, staging, tensors, 1)),
+            (
+                produce,
+                (mailbox, held, stream, resident, tokens, pooled, queue, sizes, bounds, earlier),
+            ),
+        ],
+        [4, 1],
+        [240, 24],
+    )
+
+
+def grad_q(
+    x: Operands, out: Tensor, d_out: Tensor, lse: Tensor, dq: Tensor, statistics: Tensor
+) -> None:
+    launch_queue(_eva_grad_q, x, [x.q, d_out], *map(pointer_operand, (out, dq)), lse, statistics)
