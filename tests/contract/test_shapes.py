@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from ops_common._recurrence import plan
 from ops_common.testing._accuracy import cotangent, measure, require, tensors
+from ops_common.testing._op import Op
 
 
 @pytest.mark.parametrize("length", [1, 2, 47, 48, 49, 129])
@@ -164,3 +166,16 @@ def test_tensors_on_another_gpu(any_op):
     any_op.device = "cuda:1"
     any_op.check(any_op.example(torch.bfloat16))
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "chunk_rwkv7"])
+def test_a_backward_in_two_halves(name, device, monkeypatch):
+    monkeypatch.setattr(plan, "LEAST_HALVED", 0)
+    monkeypatch.setattr(plan, "_processors", lambda device: 1)
+    op = Op(name, "triton", device, torch.bfloat16)
+    example = op.example(batch=4, length=70, key=24)
+    if "g" in example.arguments:
+        rate, bias = torch.tensor([[-3.0], [0.5]], device=device)
+        example = example.replace(use_gate_in_kernel=True, A_log=rate, dt_bias=bias)
+    assert plan.worth_halving(example.arguments["k"], example.arguments["v"])
+    op.check(example)

@@ -35,7 +35,7 @@ def test_weak_decay_after_strong_keeps_float32s_digits(rule):
 )
 def test_correlated_keys(rule, correlated, cosine, decay, l2norm):
     """With identical keys the gates' gradients and dq cancel almost wholly, so are only finite."""
-    example = rule.example(length=512, key=64)
+    example = rule.example(length=512, key=rule.sizes.get("key", 64))
     g, k = example.arguments["g"], correlated(example.arguments["k"], cosine)
     example = example.replace(
         q=k.roll(1, 1),
@@ -91,7 +91,7 @@ def test_the_l2_norm_stays_within_float16s_range(rule, norm, value):
 
 
 def test_negative_eigenvalues_with_no_decay(rule):
-    example = rule.example(length=512, key=64).replace(g=None)
+    example = rule.example(length=512, key=rule.sizes.get("key", 64)).replace(g=None)
     rule.check(example.replace(beta=2 * example.arguments["beta"]))
 
 

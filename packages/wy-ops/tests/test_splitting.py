@@ -1,9 +1,13 @@
 """Long sequences, cut into segments. The decay is weak, so that a dropped state would show."""
 
+import math
+
 import pytest
 import torch
 
+from ops_common._recurrence import plan
 from ops_common._recurrence.plan import plan_scan
+from ops_common.testing._accuracy import relative_error
 
 pytestmark = pytest.mark.usefixtures("short_segments")
 
@@ -30,6 +34,27 @@ def test_accurate(triton_rule, dtype, sizes):
     example = persistent(triton_rule, dtype, **sizes)
     assert cuts(example) >= 2
     triton_rule.check(example)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_maps_skip_only_what_is_forgotten(triton_rule, monkeypatch, packed):
+    """Segments of four chunks. One token wipes the state early in some, and late in others."""
+    monkeypatch.setattr(plan, "SHORTEST_SPAN", 128)
+    example = persistent(triton_rule, torch.float32, length=500, group=2)
+    example.arguments["g"][0, [70, 140, 370], 0] = -50
+    example.arguments["g"][0, [10, 200, 420], 1] = -50
+    triton_rule.check(triton_rule.packed(example, 0, 3, 490) if packed else example)
+
+
+def test_unnormalised_keys_may_outgrow_the_decay(triton_rule, monkeypatch):
+    """Each step multiplies the state by −2 and its decay by a half, so nothing is forgotten."""
+    monkeypatch.setattr(plan, "SHORTEST_SPAN", 256)
+    example = triton_rule.example(torch.float32, length=600, key=1, value=4)
+    ones = torch.ones_like(example.arguments["g"])
+    example = example.replace(k=2 * ones[..., None], beta=0.75 * ones, g=-math.log(2) * ones)
+    assert cuts(example) == 2
+    out, expected = (f(**example.arguments)[0] for f in (triton_rule.call, triton_rule.reference))
+    assert relative_error(out, expected) < 1e-3
 
 
 def test_with_no_states(triton_rule):

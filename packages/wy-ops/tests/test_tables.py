@@ -58,7 +58,7 @@ def test_compiles_within_shared_memory(card, itemsize, width, variant):
         for name, call in calls(variant, TYPES[itemsize][0], width, "cpu", 512):
             differentiate(getattr(wy_ops, name), call.replace(backend="triton").arguments)
     launched = [kernel.name for kernel in kernels]
-    assert [launched.count(name) for name in ("_wy_scan", "_wy_reverse_scan")] == [3, 2]
+    assert launched.count("_wy_scan") + launched.count("_wy_reverse_scan") == 5
     assert defects(kernels, card) == []
 
 

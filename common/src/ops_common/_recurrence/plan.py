@@ -22,6 +22,8 @@ from ops_common._sizes import cdiv, padded
 # Below these lengths, in tokens, the extra launches cost more than the cuts save.
 SHORTEST_SPAN = 1024
 LONGEST_UNCUT = 4096
+# Below this many values, the host takes longer to launch a second half than the GPU to run it.
+LEAST_HALVED = 2**27
 
 
 class Split(NamedTuple):
@@ -98,6 +100,15 @@ def plan_scan(k: Tensor, v: Tensor, sharded: bool = False) -> Plan:
     return Plan(
         v.shape[0], v.shape[1], v.shape[2] * cdiv(v.shape[3], 128), chunk, v.device, sharded
     )
+
+
+def worth_halving(k: Tensor, v: Tensor) -> bool:
+    """Whether the scans of a batch's two halves take no more rounds of the GPU than the whole's."""
+    if len(v) % 2 or v.numel() < LEAST_HALVED:
+        return False
+    plan = plan_scan(k, v)
+    programs, at_once = plan.batch * plan.programs, _processors(v.device) * (1 + (k.shape[3] <= 64))
+    return 2 * cdiv(programs // 2, at_once) == cdiv(programs, at_once)
 
 
 def allocate_cuts(k: Tensor, v: Tensor, sharded: bool) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ _HOPPER = {
     (2, 64): _entry(
         Config(64, 16, 4, 2, True),
         Config(16, 64, 4, 1),
-        Config(128, 64, 4, 1, True),
+        Config(128, 64, 4, 1, True, gluon=True),
         # The inverse is bound by latency, and 128 registers let four programs share a processor.
         invert=Config(16, 64, 4, 1, True, registers=128),
         hard_gradients=Config(128, 32, 4, 1),

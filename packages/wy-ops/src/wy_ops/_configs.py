@@ -33,6 +33,10 @@ def _limited(config: Config, registers: int) -> Config:
     return dataclasses.replace(config, registers=registers)
 
 
+def _twinned(config: Config) -> Config:
+    return dataclasses.replace(config, gluon=True)
+
+
 # float32 products take three passes and their operands live in registers, so tiles are small.
 _FLOAT32 = {
     (4, 128): _entry(_scan(16, 8, 1), _stream(16, 8, 1), _stream(16, 4, 1)),
@@ -57,11 +61,11 @@ _HOPPER = {
         **_HOPPER_CHUNKS | {"represent": _stream(64, 4, 2)},
     ),
     (2, 128): _entry(
-        _scan(128, 8, 3, True),
-        _stream(32, 4, 3, True),
+        _twinned(_scan(128, 8, 3, True)),
+        _twinned(_stream(32, 4, 3, True)),
         _stream(64, 4, 3, True),
-        map=_scan(64, 4, 2, True),
-        reverse_map=_scan(64, 4, 2, True),
+        map=_twinned(_scan(64, 4, 2, True)),
+        reverse_map=_twinned(_scan(64, 4, 2, True)),
         **_HOPPER_CHUNKS,
     ),
     (2, 256): _entry(

@@ -15,6 +15,7 @@ from dplr_ops._kernels.step import step as step
 from dplr_ops._problem import DeltaRule, Kept
 from ops_common._launch import aligned, staged
 from ops_common._recurrence.call import by_head, contiguous, run_steps, values_first
+from ops_common._recurrence.halves import in_halves
 from ops_common._recurrence.plan import plan_scan
 from ops_common._recurrence.relay import Relay
 
@@ -56,6 +57,7 @@ def delta_rule(
         )
 
 
+@in_halves
 def delta_rule_backward(
     given: DeltaRule,
     tensors: list[Tensor],

@@ -23,6 +23,12 @@ _LOGIT_BOUND = tl.constexpr(-0.6065306597126334)
 
 
 @triton.jit
+def activate(w: tl.tensor, DECAY: tl.constexpr) -> tl.tensor:
+    """g from a float32 `w` of one of the other two forms."""
+    return -exp(w) if DECAY == "loglog" else _LOGIT_BOUND / (1 + exp(-w))
+
+
+@triton.jit
 def log_decay(
     w: tl.tensor,
     tokens: tl.tensor,
@@ -35,7 +41,7 @@ def log_decay(
     if DECAY != "log" or FLOOR or w.dtype != tl.bfloat16:
         g = w.to(tl.float32)
         if DECAY != "log":
-            g = -exp(g) if DECAY == "loglog" else _LOGIT_BOUND / (1 + exp(-g))
+            g = activate(g, DECAY)
             g = tl.where(tl.expand_dims(tl.arange(0, w.shape[AXIS]), 1 - AXIS) < tokens, g, 0.0)
         if FLOOR:
             g = tl.where(g < _LOWEST, _LOWEST, g)

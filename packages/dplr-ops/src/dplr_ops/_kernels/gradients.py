@@ -9,6 +9,7 @@ Most of dg's terms cancel. They do so exactly because each is made of the same r
 for that reason rowsum(S' ∘ H) is taken as rowsum(Ŝ ∘ Ĥ) + colsum(k̃ ∘ VĤᵀ + b̃ ∘ UĤᵀ).
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -34,6 +35,7 @@ from dplr_ops._kernels.pairs import (
     store_part,
 )
 from dplr_ops._kernels.triangles import pinned_lag
+from ops_common._launch import gluon_twin
 from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import LOG2E, Value, exp
@@ -145,6 +147,11 @@ def _dplr_gradients(
 
 def gradients(x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor]) -> None:
     config = gradient_config(x, "dplr.gradients")
+    tensors = x.q, x.k, x.v, x.a, x.b, x.w, d_out, *grads
+    fits = x.w.dtype == torch.bfloat16 and x.value <= 64
+    if fits and (twin := gluon_twin(config, __name__, *tensors)):
+        twin.gradients(x, d_out, backward, grads)
+        return
     blocks = cdiv(x.key, config.streamed)
     arguments = gradient_arguments(x, config, d_out, backward, grads)
     launch(_dplr_gradients, (x.items * blocks,), blocks=blocks, **arguments)

@@ -7,6 +7,7 @@ from torch import Tensor
 from ops_common._launch import aligned, staged
 from ops_common._recurrence.call import by_head, contiguous, run_steps, values_first
 from ops_common._recurrence.chunks import Chunks, find_chunks
+from ops_common._recurrence.halves import in_halves
 from ops_common._recurrence.plan import plan_scan
 from ops_common._recurrence.relay import Relay
 from wy_ops._kernels import representation
@@ -57,6 +58,7 @@ def delta_rule(
         )
 
 
+@in_halves
 def delta_rule_backward(
     given: DeltaRule,
     kept: list[Tensor],

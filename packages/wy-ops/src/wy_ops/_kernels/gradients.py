@@ -18,6 +18,7 @@ has left Z in place of dV. Those rows get their β here, and
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -307,6 +308,10 @@ def _wy_gradients(
 def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch) -> None:
     """Fill dq, dk and the gates' terms, and finish dv."""
     config = x.config("wy.gradients")
+    fits = x.v.dtype == torch.bfloat16 and 64 < x.value <= 128
+    if fits and (twin := x.twin(config, "gradients", d_out, grads[2])):
+        twin.gradients(x, d_out, grads, scratch)
+        return
     size, values = x.chunks.size, config.streamed
     dq, dk, dv = grads
     launch(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ops_common._configs import Config
-from ops_common._launch import dot_precision, operand
+from ops_common._launch import dot_precision, gluon_twin, operand
 from ops_common._recurrence.call import Call, by_head
 from ops_common._recurrence.relay import Relay
 from wy_ops._configs import TABLE
@@ -26,6 +26,9 @@ class Operands(Call):
         self.folded = p.l2norm and not copies
         self.scale, self.l2norm, self.group = p.scale, p.l2norm, self.heads // self.k.shape[1]
         self.constants = {"K": self.width, "PRECISION": dot_precision(self.k.dtype)}
+
+    def twin(self, config: Config, name: str, *others: Tensor) -> Any:
+        return gluon_twin(config, f"{__package__}.{name}", self.q, self.k, self.v, *others)
 
     def states(self, x: Tensor, config: Config, values: int) -> Any:
         return operand(x, values, config.descriptors, self.width)

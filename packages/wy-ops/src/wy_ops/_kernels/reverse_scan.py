@@ -29,6 +29,7 @@ from wy_ops._kernels.vectors import (
     divisible,
     load_vector,
     open_vectors,
+    remembered_chunks,
     total_decay,
 )
 
@@ -63,6 +64,7 @@ def _wy_reverse_scan(
     VALUES: tl.constexpr,
     K: tl.constexpr,
     PRECISION: tl.constexpr,
+    FORGETS: tl.constexpr,
 ) -> None:
     MAPPING: tl.constexpr = dv is None
     block = own_block(heads, blocks, height, VALUES)
@@ -78,6 +80,10 @@ def _wy_reverse_scan(
     keys = open_rows(k, segment.batch, head // group)
     incoming = open_rows(d_out, segment.batch, head)
     steps = tl.cdiv(segment.stop - segment.start, CHUNK)
+    if FORGETS:
+        first = open_vectors(vectors, segment.slot, head, heads, CHUNK)
+        remembered = remembered_chunks(first, heads, steps, tl.arange(0, 128), CHUNK)
+        grad, steps = tl.where(remembered < steps, 0.0, grad), remembered
     for done in range(steps):
         step = steps - 1 - done
         slot, start, stop = segment.slot + step, segment.start + step * CHUNK, segment.stop
@@ -131,6 +137,7 @@ def _launch(
         blocks=blocks,
         height=x.value,
         VALUES=values,
+        FORGETS=outputs[0] is None and x.l2norm,
         **x.segment_arguments,
         **x.constants,
         **config.options,
@@ -138,13 +145,21 @@ def _launch(
 
 
 def reverse_map(x: Operands, incoming: Incoming, scratch: Scratch) -> None:
-    _launch(x, x.config("wy.reverse_map"), x.cuts.indices, incoming, scratch, None, None, None)
+    config = x.config("wy.reverse_map")
+    if twin := x.twin(config, "scan", incoming[0]):
+        twin.scan(x, *incoming, scratch.d_carried, True)
+        return
+    _launch(x, config, x.cuts.indices, incoming, scratch, None, None, None)
 
 
 def reverse_scan(
     x: Operands, incoming: Incoming, dv: Tensor, d_initial: Tensor | None, scratch: Scratch
 ) -> None:
     config = x.config("wy.reverse_scan")
+    if twin := x.twin(config, "scan", incoming[0], dv):
+        outputs = {"wanted": d_initial, "out": dv, "states": scratch.d_states}
+        twin.scan(x, *incoming, scratch.d_carried, True, **outputs)
+        return
     values = config.resident
-    outputs = x.tokens(dv, config, values), x.states(scratch.d_states, config, values)
-    _launch(x, config, x.segments, incoming, scratch, *outputs, state_operand(d_initial))
+    rows = x.tokens(dv, config, values), x.states(scratch.d_states, config, values)
+    _launch(x, config, x.segments, incoming, scratch, *rows, state_operand(d_initial))

@@ -28,6 +28,7 @@ from wy_ops._kernels.vectors import (
     QUERY_READ,
     load_vector,
     open_vectors,
+    remembered_chunks,
     total_decay,
 )
 
@@ -61,6 +62,7 @@ def _wy_scan(
     VALUES: tl.constexpr,
     K: tl.constexpr,
     PRECISION: tl.constexpr,
+    FORGETS: tl.constexpr,
 ) -> None:
     MAPPING: tl.constexpr = maps is not None
     block = own_block(heads, blocks, height, VALUES)
@@ -73,7 +75,14 @@ def _wy_scan(
     state = first_state(initial, carried, segment, block, VALUES, K, MAPPING, REVERSE=False)
 
     keys, values = open_rows(k, segment.batch, head // group), open_rows(v, segment.batch, head)
-    for step in range(tl.cdiv(segment.stop - segment.start, CHUNK)):
+    skipped, steps = 0, tl.cdiv(segment.stop - segment.start, CHUNK)
+    if FORGETS:
+        last = open_vectors(vectors, segment.slot + steps - 1, head, heads, CHUNK)
+        skipped = steps - remembered_chunks(last, -heads, steps, tl.arange(0, 128), CHUNK)
+        if skipped > 0:
+            state = tl.zeros_like(state)
+            skipped = tl.where(block.identity_row < 0, skipped, steps)
+    for step in range(skipped, steps):
         slot, start, stop = segment.slot + step, segment.start + step * CHUNK, segment.stop
         factors = open_vectors(vectors, slot, head, heads, CHUNK)
         pair = open_rows(matrices, slot, head)
@@ -125,6 +134,7 @@ def _launch(
         blocks=blocks,
         height=x.value,
         VALUES=values,
+        FORGETS="maps" in outputs and x.l2norm,
         **x.segment_arguments,
         **x.constants,
         **config.options,
@@ -133,6 +143,9 @@ def _launch(
 
 def map_segments(x: Operands, initial: Tensor | None) -> None:
     config = x.config("wy.map")
+    if twin := x.twin(config, "scan"):
+        twin.scan(x, x.v, initial, x.carried, False)
+        return
     values = config.resident
     blocks = cdiv(x.value, values) + cdiv(x.key, values)
     _launch(x, config, initial, x.cuts.indices, blocks, maps=pointer_operand(x.maps))
@@ -140,6 +153,9 @@ def map_segments(x: Operands, initial: Tensor | None) -> None:
 
 def scan(x: Operands, initial: Tensor | None, out: Tensor, final: Tensor | None) -> None:
     config = x.config("wy.scan")
+    if twin := x.twin(config, "scan"):
+        twin.scan(x, x.v, initial, x.carried, False, out=out, wanted=final)
+        return
     values = config.resident
     _launch(
         x,
@@ -155,6 +171,9 @@ def scan(x: Operands, initial: Tensor | None, out: Tensor, final: Tensor | None)
 
 def rescan(x: Operands, initial: Tensor | None, scratch: Scratch) -> None:
     config = x.config("wy.rescan")
+    if twin := x.twin(config, "scan"):
+        twin.scan(x, x.v, initial, x.carried, False, states=scratch.states, updates=scratch.updates)
+        return
     values = config.resident
     _launch(
         x,

@@ -47,6 +47,20 @@ def total_decay(vectors: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def remembered_chunks(
+    vectors: tl.tensor, stride: tl.tensor, count: tl.tensor, index: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """Of `count` chunks that lie `stride` rows of vectors apart, how many decay a state by 2⁻⁶⁴.
+
+    With unit keys no step can grow a state, so what came before those is far below its rounding.
+    `index` is the range of chunks to look at.
+    """
+    totals = vectors + index * stride * (VECTORS * CHUNK) + G * CHUNK + CHUNK - 1
+    gone = tl.cumsum(tl.load(totals, mask=index < count, other=0.0)) < -64
+    return tl.min(tl.where(gone, index + 1, count), 0)
+
+
+@triton.jit
 def decay_to_end(vectors: tl.tensor, CHUNK: tl.constexpr, FINE: tl.constexpr) -> tl.tensor:
     """ρ. `FINE` keeps float32's digits however large G is."""
     exponent = tl.load(vectors + G * CHUNK + CHUNK - 1) - load_vector(vectors, G, CHUNK)

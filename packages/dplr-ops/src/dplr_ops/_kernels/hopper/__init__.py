@@ -1,0 +1,1 @@
+"""Gluon twins for Hopper, bfloat16 and heads of up to 64."""

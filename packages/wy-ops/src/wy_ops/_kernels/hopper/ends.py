@@ -1,0 +1,77 @@
+"""The loads and stores of `_recurrence.ends`, in the layout of a consumer's state."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ops_common._gluon import ROWS, product_layout
+from ops_common._recurrence.ends import Block
+from ops_common._recurrence.segments import Segment
+from ops_common._tile import Value
+
+_STATE = gl.constexpr(product_layout(128))
+
+
+@gluon.jit
+def _indices(row: gl.tensor) -> Value:
+    rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, _STATE))
+    return rows[:, None], gl.arange(0, 128, gl.SliceLayout(0, _STATE))[None, :]
+
+
+@gluon.jit
+def _addresses(states: Value, index: gl.tensor, head: gl.tensor, row: gl.tensor) -> Value:
+    """In a `state_operand`, and their mask."""
+    base, per_index, per_head, per_row, per_column, height, width = states
+    base += index.to(gl.int64) * per_index + head.to(gl.int64) * per_head
+    rows, columns = _indices(row)
+    return base + rows * per_row + columns * per_column, (rows < height) & (columns < width)
+
+
+@gluon.jit
+def _load(states: Value, index: gl.tensor, block: Block) -> gl.tensor:
+    pointers, inside = _addresses(states, index, block.head, block.row)
+    return gl.load(pointers, mask=inside, other=0).to(gl.float32)
+
+
+@gluon.jit
+def _store(states: Value, index: gl.tensor, head: gl.tensor, row: gl.tensor, x: gl.tensor) -> None:
+    pointers, inside = _addresses(states, index, head, row)
+    gl.store(pointers, x, mask=inside)
+
+
+@gluon.jit
+def first_state(
+    ends: Value, segment: Segment, block: Block, MAPPING: gl.constexpr, REVERSE: gl.constexpr
+) -> gl.tensor:
+    given, carried, _, _ = ends
+    state = gl.zeros([ROWS, 128], gl.float32, _STATE)
+    if (segment.later if REVERSE else segment.earlier) == 0:
+        if given is not None:
+            state = _load(given, segment.sequence, block)
+    elif not MAPPING:
+        state = _load(carried, segment.cut if REVERSE else segment.opening, block)
+    elif not REVERSE:
+        rows, columns = _indices(block.identity_row)
+        state = (rows == columns).to(gl.float32)
+    return state
+
+
+@gluon.jit
+def leave_state(
+    state: gl.tensor,
+    ends: Value,
+    segment: Segment,
+    block: Block,
+    MAPPING: gl.constexpr,
+    REVERSE: gl.constexpr,
+) -> None:
+    _, carried, wanted, maps = ends
+    if wanted is not None:
+        if (segment.earlier if REVERSE else segment.later) == 0:
+            _store(wanted, segment.sequence, block.head, block.row, state)
+    elif MAPPING and REVERSE:
+        _store(carried, segment.opening, block.head, block.row, state)
+    elif MAPPING:
+        if block.identity_row < 0:
+            _store(carried, segment.cut, block.head, block.row, state)
+        else:
+            _store(maps, segment.cut, block.head, block.identity_row, state)

@@ -1,0 +1,222 @@
+"""`_kernels.gradients` in one pass, for bfloat16 and up to 128 values.
+
+One program stays on each processor and takes its share of the chunks and key heads. One consumer
+sums dQ and dP over the value heads, and the other dK.
+"""
+
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ops_common._device import current_device
+from ops_common._gluon import (
+    TILE,
+    Ring,
+    claim,
+    fetch,
+    left_operand,
+    locate,
+    make_barriers,
+    make_ring,
+    release,
+    source,
+    take,
+    turned,
+    write_out,
+)
+from ops_common._launch import pointer_operand
+from ops_common._recurrence.chunks import chunk_at
+from ops_common._replay import launch
+from ops_common._tile import Value, open_rows
+from wy_ops._kernels.gates import TERMS
+from wy_ops._kernels.hopper.heads import COLUMN, ROW, SQUARE, WIDE, Head, for_keys, for_queries
+from wy_ops._kernels.hopper.vectors import (
+    BYTES,
+    CHUNK,
+    K,
+    allocate_vectors,
+    copy_vectors,
+    read_vector,
+    vector_source,
+)
+from wy_ops._kernels.operands import Operands, Scratch
+from wy_ops._kernels.vectors import KEY_NORM, QUERY_NORM, open_vectors
+
+
+@gluon.jit
+def _locate(item: gl.tensor, table: Value, sizes: Value) -> Value:
+    """The slot, key head, batch row, first token and end."""
+    _, length, heads, group, _ = sizes
+    slot = item // (heads // group)
+    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    return slot, item % (heads // group), batch, start, stop
+
+
+@gluon.jit
+def _produce(rings: Value, sources: Value, table: Value, sizes: Value) -> None:
+    held, tokens, states, vectors = rings
+    q, k, d_out, dv, updates, incoming, outgoing, vector_rows = sources
+    done, count, group = 0, 0, sizes[3]
+    for item in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
+        slot, key_head, batch, start, stop = _locate(item, table, sizes)
+        if start < stop:
+            fetch(held, 2 * done, q, batch, key_head, start, stop)
+            fetch(held, 2 * done + 1, k, batch, key_head, start, stop)
+            for head in range(key_head * group, key_head * group + group):
+                stage = claim(vectors, count)
+                full, index = vectors.full.index(stage), slot * sizes[2] + head
+                mbarrier.expect(full, BYTES)
+                copy_vectors(vector_rows, full, vectors.slots.index(stage), index)
+                fetch(tokens, 3 * count, d_out, batch, head, start, stop)
+                fetch(tokens, 3 * count + 1, dv, batch, head, start, stop)
+                fetch(states, 2 * count, incoming, slot, head, 0, sizes[4])
+                fetch(states, 2 * count + 1, outgoing, slot, head, 0, sizes[4])
+                fetch(tokens, 3 * count + 2, updates, slot, head, 0, CHUNK)
+                count += 1
+            done += 1
+
+
+@gluon.jit
+def _through_norm(grad: gl.tensor, tile: Value, L2NORM: gl.constexpr) -> gl.tensor:
+    if L2NORM:
+        x = tile.load(WIDE).to(gl.float32)
+        inverse = gl.rsqrt(gl.sum(x * x, 1) + 1e-6)
+        grad = (grad - x * (gl.sum(grad * x, 1) * inverse * inverse)[:, None]) * inverse[:, None]
+    return grad
+
+
+@gluon.jit
+def _consume(
+    rings: Value,
+    shared: Value,
+    tensors: Value,
+    table: Value,
+    sizes: Value,
+    KEYS: gl.constexpr,
+    L2NORM: gl.constexpr,
+) -> None:
+    held, vectors = rings[0], rings[3]
+    square, handed, finished = shared
+    grads, v, dv, all_vectors, all_terms, scale = tensors
+    done, count, heads, group = 0, 0, sizes[2], sizes[3]
+    # Hoisted out of these loops, the products' descriptors would spill.
+    for item in tl.range(gl.program_id(0), sizes[0], gl.num_programs(0), disable_licm=True):
+        slot, key_head, batch, start, stop = _locate(item, table, sizes)
+        if start < stop:
+            q, k = take(held, 2 * done), take(held, 2 * done + 1)
+            own = k if KEYS else q
+            grad = gl.zeros([CHUNK, K], gl.float32, WIDE)
+            pair_sum = gl.zeros([CHUNK, CHUNK], gl.float32, SQUARE)
+            for head in tl.range(key_head * group, key_head * group + group, disable_licm=True):
+                # A head's vectors stay until the next head starts, for the steps after this loop.
+                if count > 0:
+                    release(vectors, count - 1)
+                take(vectors, count)
+                terms = open_vectors(all_terms, slot, head, heads, CHUNK, TERMS)
+                at = Head(vectors.slots, locate(vectors, count)[0], terms, count)
+                if KEYS:
+                    in_memory = open_vectors(all_vectors, slot, head, heads, CHUNK)
+                    place = batch, head, start, stop, in_memory
+                    grad = for_keys(grad, rings, at, k, v, dv, place)
+                else:
+                    grad, pair_sum = for_queries(grad, pair_sum, rings, at, q, k)
+                count += 1
+
+            if KEYS:
+                mbarrier.wait(handed.index(0), done & 1)
+                adding = warpgroup_mma(turned(square), q, grad, is_async=True)
+                grad = warpgroup_mma_wait(0, [adding])
+            else:
+                stage = locate(vectors, count - 1)[0]
+                rq = read_vector(vectors.slots, stage, QUERY_NORM, ROW)[:, None]
+                square.store((pair_sum * rq).to(k.dtype))
+                fence_async_shared()
+                gl.thread_barrier()
+                mbarrier.arrive(handed.index(0))
+                rk = read_vector(vectors.slots, stage, KEY_NORM, COLUMN)[None, :]
+                left = left_operand(pair_sum * rk, k)
+                grad = warpgroup_mma_wait(0, [warpgroup_mma(left, k, grad, is_async=True), left])[0]
+            gl.thread_barrier()
+            mbarrier.arrive(finished.index(0))
+            grad = _through_norm(grad if KEYS else grad * scale, own, L2NORM)
+            # The results leave through q's and k's tiles, once neither consumer reads them.
+            mbarrier.wait(finished.index(0), done & 1)
+            write_out(open_rows(grads[KEYS], batch, key_head), start, stop, grad, own)
+            release(held, 2 * done + KEYS)
+            done += 1
+
+
+@gluon.jit(do_not_specialize=["items", "length", "heads", "group"])
+def _wy_gradients(
+    q: Value,
+    k: Value,
+    d_out: Value,
+    z: Value,
+    updates: Value,
+    states: Value,
+    d_states: Value,
+    vector_rows: Value,
+    dq: Value,
+    dk: Value,
+    v: Value,
+    dv: Value,
+    vectors: gl.tensor,
+    terms: gl.tensor,
+    scale: gl.float32,
+    table: Value,
+    items: gl.tensor,
+    length: gl.tensor,
+    heads: gl.tensor,
+    group: gl.tensor,
+    height: gl.tensor,
+    L2NORM: gl.constexpr,
+) -> None:
+    """`z` describes the tensor that `dv` points to."""
+    sources, grads = (q, k, d_out, z, updates, states, d_states, vector_rows), (dq, dk)
+    vector_ring = Ring(allocate_vectors(4), make_barriers(4, 1), make_barriers(4, 2))
+    rings = make_ring(q, 4, 1), make_ring(d_out, 5, 2), make_ring(states, 2, 2), vector_ring
+    square = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], TILE)
+    shared = square, make_barriers(1, 1), make_barriers(1, 2)
+    tensors, sizes = (grads, v, dv, vectors, terms, scale), (items, length, heads, group, height)
+    gl.warp_specialize(
+        [
+            (_consume, (rings, shared, tensors, table, sizes, 1, L2NORM)),
+            (_consume, (rings, shared, tensors, table, sizes, 0, L2NORM)),
+            (_produce, (rings, sources, table, sizes)),
+        ],
+        [4, 1],
+        [240, 24],
+    )
+
+
+def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch) -> None:
+    dq, dk, dv = grads
+    sources = [source(t, 64, 128) for t in (x.q, x.k, d_out, dv, scratch.updates)]
+    sources += [source(t, 128, 128) for t in (scratch.states, scratch.d_states)]
+    items = x.chunks.slots * x.k.shape[1]
+    launch(
+        _wy_gradients,
+        (min(items, current_device().processors),),
+        *sources,
+        vector_source(x.vectors),
+        *map(pointer_operand, (dq, dk, x.v, dv)),
+        x.vectors,
+        scratch.terms,
+        x.scale,
+        x.chunks.table,
+        items,
+        x.chunks.length,
+        x.heads,
+        x.group,
+        x.value,
+        L2NORM=x.l2norm,
+        num_warps=4,
+        maxnreg=168,
+    )

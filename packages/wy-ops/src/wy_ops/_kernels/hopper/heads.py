@@ -1,0 +1,194 @@
+"""What one value head adds to a chunk's gradients, for each consumer of `gradients`.
+
+Its dO, dV and U come in one ring, and its S and H in another. The states go first: shared memory
+has no room for a second pair, so the next head's load only once these are released.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ops_common._gluon import (
+    COALESCED,
+    by_row,
+    left_operand,
+    multiply,
+    product_layout,
+    release,
+    take,
+    turned,
+)
+from ops_common._tile import Value, open_rows
+from wy_ops._kernels.gates import (
+    BETA_VALUES,
+    D_BETA,
+    KEY_OUTGOING,
+    KEY_STATE,
+    PAIRS,
+    QUERY_STATE,
+    THROUGH,
+)
+from wy_ops._kernels.hopper.vectors import CHUNK, K, last_sum, read_vector
+from wy_ops._kernels.vectors import BETA, KEY_NORM, QUERY_NORM, G, divisible
+
+SQUARE, WIDE = gl.constexpr(product_layout(64)), gl.constexpr(product_layout(128))
+ROW, COLUMN = gl.constexpr(gl.SliceLayout(1, SQUARE)), gl.constexpr(gl.SliceLayout(0, SQUARE))
+
+
+class Head(NamedTuple):
+    vectors: Value
+    stage: gl.tensor
+    """Where this head's lie among them."""
+    terms: gl.tensor
+    number: gl.tensor
+    """The heads that the program has finished."""
+
+
+@gluon.jit
+def _vector(at: Head, WHICH: gl.constexpr, LAYOUT: gl.constexpr = ROW) -> gl.tensor:
+    return read_vector(at.vectors, at.stage, WHICH, LAYOUT)
+
+
+@gluon.jit
+def _store(at: Head, WHICH: gl.constexpr, x: gl.tensor) -> None:
+    gl.store(at.terms + WHICH * CHUNK + gl.arange(0, CHUNK, x.type.layout), x)
+
+
+@gluon.jit
+def _lag() -> gl.tensor:
+    return gl.arange(0, CHUNK, ROW)[:, None] - gl.arange(0, CHUNK, COLUMN)[None, :]
+
+
+@gluon.jit
+def _diagonal(x: gl.tensor) -> gl.tensor:
+    return gl.sum(gl.where(_lag() == 0, x, 0.0), 1)
+
+
+@gluon.jit
+def _imbalance(w: gl.tensor) -> gl.tensor:
+    return gl.sum(w, 1) - gl.convert_layout(gl.sum(w, 0), ROW)
+
+
+@gluon.jit
+def _add(grad: gl.tensor, part: gl.tensor, weight: gl.tensor, x: Value) -> Value:
+    """`grad + weight part`, and ⟨part, x⟩."""
+    along = gl.convert_layout(gl.sum(part * x.load(WIDE), 1), ROW)
+    return grad + part * by_row(weight, part), along
+
+
+@gluon.jit
+def _after(grad: gl.tensor, x: gl.tensor, token: gl.tensor) -> gl.tensor:
+    """`x`, made to depend on `grad` through the sign of a `token`, which is 0.
+
+    Otherwise ptxas puts off the sums of `_add`, and runs out of registers for their parts.
+    """
+    zero = gl.convert_layout(gl.xor_sum(grad.to(gl.int32, bitcast=True), 1), ROW) & token >> 31
+    return x + zero.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def _pairs(tokens: Value, at: Head, rows: Value, u: Value, readers: Value, k: Value) -> Value:
+    """`rows Uᵀ`, which is the last use of U, and `readers Kᵀ`."""
+    pairing = multiply(rows, turned(u))
+    pairs, scores = warpgroup_mma_wait(0, [pairing, multiply(readers, turned(k))])
+    release(tokens, 3 * at.number + 2)
+    return pairs, scores * _vector(at, KEY_NORM, COLUMN)[None, :]
+
+
+@gluon.jit
+def _decay(at: Head, sums: gl.tensor) -> gl.tensor:
+    return gl.exp2(sums[:, None] - _vector(at, G, COLUMN)[None, :])
+
+
+@gluon.jit
+def for_queries(
+    grad: gl.tensor, pair_sum: gl.tensor, rings: Value, at: Head, q: Value, k: Value
+) -> Value:
+    """dQ and dP. Their share of PAIRS goes in QUERY_STATE, to which `gates` adds it anyway."""
+    tokens, states = rings[1], rings[2]
+    d_out, state = take(tokens, 3 * at.number), take(states, 2 * at.number)
+    reading = multiply(d_out, state)
+    h = take(states, 2 * at.number + 1)
+    # sum(S ∘ H) is the trace of SHᵀ, which the tensor cores have time for.
+    overlap = multiply(state.slice(0, 64), turned(h.slice(0, 64)))
+    overlap = warpgroup_mma(state.slice(64, 64), turned(h.slice(64, 64)), overlap, is_async=True)
+    part, overlap = warpgroup_mma_wait(0, [reading, overlap])
+    release(states, 2 * at.number)
+    release(states, 2 * at.number + 1)
+    sums, norm = _vector(at, G), _vector(at, QUERY_NORM)
+    total = gl.exp2(last_sum(at.vectors, at.stage))
+    _store(at, THROUGH, gl.full([CHUNK], total * gl.sum(_diagonal(overlap), 0), gl.float32, ROW))
+    grad, along = _add(grad, part, gl.exp2(sums), q)
+
+    pairs, scores = _pairs(tokens, at, d_out, take(tokens, 3 * at.number + 2), q, k)
+    release(tokens, 3 * at.number, 2)
+    pairs *= _decay(at, sums)
+    imbalance = _imbalance(gl.where(_lag() > 0, pairs * scores * norm[:, None], 0.0))
+    _store(at, QUERY_STATE, along * gl.exp2(sums) * norm + imbalance)
+    return grad, pair_sum + gl.where(_lag() >= 0, pairs, 0.0)
+
+
+@gluon.jit
+def _finish_small_rows(v: Value, dv: Value, at: Head, place: Value) -> None:
+    batch, head, start, stop, vectors = place
+    v, dv = open_rows(v, batch, head), open_rows(dv, batch, head)
+    columns = gl.arange(0, K, gl.SliceLayout(0, COALESCED))[None, :]
+    for first in range(0, stop - start, 16):
+        rows = first + gl.arange(0, 16, gl.SliceLayout(1, COALESCED))[:, None]
+        beta, tokens = gl.load(vectors + BETA * CHUNK + rows), start + rows
+        small = ~divisible(beta, False) & (tokens < stop) & (columns < v.width)
+        z = gl.load(dv.base + tokens * dv.stride + columns, small, 0).to(gl.float32)
+        values = gl.load(v.base + tokens * v.stride + columns, small, 0)
+        gl.store(at.terms + BETA_VALUES * CHUNK + rows, gl.sum(z * values, 1)[:, None])
+        gl.store(dv.base + tokens * dv.stride + columns, z * beta, small)
+
+
+@gluon.jit
+def for_keys(
+    grad: gl.tensor, rings: Value, at: Head, k: Value, v: Value, dv: Value, place: Value
+) -> gl.tensor:
+    """dK, but for dPᵀQ. `place` is the batch row, head, first token, end and vectors in memory."""
+    tokens, states = rings[1], rings[2]
+    z = take(tokens, 3 * at.number + 1)
+    recalling = multiply(z, take(states, 2 * at.number))
+    sums, beta, norm = _vector(at, G), _vector(at, BETA), _vector(at, KEY_NORM)
+    large, gamma = divisible(beta, False), gl.exp2(sums)
+    owed, rho = gl.where(large, 1.0, beta), gl.exp2(last_sum(at.vectors, at.stage) - sums)
+    part = warpgroup_mma_wait(0, [recalling])
+    release(states, 2 * at.number)
+    grad, along = _add(grad, part, -gamma * owed, k)
+    _store(at, KEY_STATE, _after(grad, along * gamma * norm, place[2]))
+
+    u = take(tokens, 3 * at.number + 2)
+    part = warpgroup_mma_wait(0, [multiply(u, take(states, 2 * at.number + 1))])
+    release(states, 2 * at.number + 1)
+    grad, along = _add(grad, part, rho, k)
+    _store(at, KEY_OUTGOING, _after(grad, along * rho * norm, place[2]))
+    betas = _vector(at, BETA, gl.BlockedLayout([2], [32], [4], [0]))
+    real = gl.arange(0, CHUNK, betas.type.layout) < place[3] - place[2]
+    if gl.max((real & ~divisible(betas, False)).to(gl.int32), 0) > 0:
+        _finish_small_rows(v, dv, at, place)
+
+    pairs, scores = _pairs(tokens, at, z, u, k, k)
+    d_beta = _diagonal(pairs) / (beta * beta)
+    e = gl.where(_lag() > 0, -pairs * _decay(at, sums), 0.0)
+    w, e = e * scores, e * owed[:, None]
+    # Registers have no room to sum E over the heads, so each adds its own, by way of dV's tile.
+    square = z.slice(0, CHUNK, 1)
+    square.store((e * norm[:, None]).to(k.dtype))
+    left = left_operand(e * _vector(at, KEY_NORM, COLUMN)[None, :], k)
+    fence_async_shared()
+    gl.thread_barrier()
+    adding = warpgroup_mma(left, k, grad, is_async=True)
+    adding = warpgroup_mma(turned(square), k, adding, is_async=True)
+    _store(at, D_BETA, gl.where(large, d_beta, gl.sum(w, 1) * norm))
+    _store(at, PAIRS, _imbalance(w * (owed * norm)[:, None]))
+    grad, left = warpgroup_mma_wait(0, [adding, left])
+    release(tokens, 3 * at.number + 1, 2)
+    return grad

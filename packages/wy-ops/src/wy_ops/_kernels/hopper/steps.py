@@ -1,0 +1,128 @@
+"""One chunk of `_kernels.scan` and of `_kernels.reverse_scan`, which have the equations."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ops_common._gluon import copy_out, left_operand, multiply, product_layout, turned
+from ops_common._tile import Value
+from wy_ops._kernels.hopper.vectors import CHUNK, last_sum, read_vector
+from wy_ops._kernels.vectors import BETA, KEY_READ, KEY_WRITE, QUERY_READ, divisible
+
+_SQUARE = gl.constexpr(product_layout(64))
+
+
+class Place(NamedTuple):
+    batch: gl.tensor
+    head: gl.tensor
+    row: gl.tensor
+    height: gl.tensor
+    slot: gl.tensor
+    start: gl.tensor
+    stop: gl.tensor
+
+
+@gluon.jit
+def _vector(vectors: Value, stage: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
+    return read_vector(vectors, stage, ROW, gl.SliceLayout(0, _SQUARE))[None, :]
+
+
+@gluon.jit
+def _stage(tile: Value, x: gl.tensor, PENDING: gl.constexpr) -> None:
+    """Fill a tile for the copy engine. `PENDING` later copies, of other tiles, may still run."""
+    tma.store_wait(PENDING)
+    gl.thread_barrier()
+    tile.store(x.to(tile.dtype))
+    fence_async_shared()
+    gl.thread_barrier()
+
+
+@gluon.jit
+def _keep_state(states: Value, tile: Value, state: gl.tensor, at: Place) -> None:
+    if states is not None:
+        _stage(tile, state, 1)
+        copy_out(states, tile, at.slot, at.head, at.row, at.height, 0)
+
+
+@gluon.jit
+def forward(
+    state: gl.tensor,
+    stages: Value,
+    stage: gl.tensor,
+    outputs: Value,
+    staging: Value,
+    at: Place,
+    HALF: gl.constexpr,
+) -> gl.tensor:
+    out, states, updates = outputs
+    k, inverse, vectors = stages.k.index(stage), stages.inverses.index(stage), stages.vectors
+    rounded = left_operand(state, inverse)
+    recalling = multiply(rounded, turned(k))
+    if out is not None:
+        reading = multiply(rounded, turned(stages.q.index(stage)))
+    _keep_state(states, staging[1], state, at)
+    v = turned(stages.v.index(2 * stage + HALF)).load(_SQUARE)
+    state *= gl.exp2(last_sum(vectors, stage))
+    if out is not None:
+        recalled, o, rounded = warpgroup_mma_wait(0, [recalling, reading, rounded])
+    else:
+        recalled, rounded = warpgroup_mma_wait(0, [recalling, rounded])
+
+    residual = (v - recalled * _vector(vectors, stage, KEY_READ)) * _vector(vectors, stage, BETA)
+    residual = left_operand(residual, inverse)
+    u, residual = warpgroup_mma_wait(0, [multiply(residual, turned(inverse)), residual])
+    written = left_operand(u * _vector(vectors, stage, KEY_WRITE), k)
+    if out is not None:
+        o, rounded_u = o * _vector(vectors, stage, QUERY_READ), left_operand(u, inverse)
+        reading = warpgroup_mma(rounded_u, turned(stages.scores.index(stage)), o, is_async=True)
+    writing = warpgroup_mma(written, k, state, is_async=True)
+    if out is not None:
+        o, rounded_u = warpgroup_mma_wait(1, [reading, rounded_u])
+        _stage(turned(staging[0]), o, 0)
+        copy_out(out, staging[0], at.batch, at.head, at.start, at.stop, at.row)
+    if updates is not None:
+        _stage(turned(staging[0]), u, 1)
+        copy_out(updates, staging[0], at.slot, at.head, 0, CHUNK, at.row)
+    return warpgroup_mma_wait(0, [writing, written])[0]
+
+
+@gluon.jit
+def backward(
+    grad: gl.tensor,
+    stages: Value,
+    stage: gl.tensor,
+    outputs: Value,
+    staging: Value,
+    at: Place,
+    HALF: gl.constexpr,
+) -> gl.tensor:
+    dv, d_states, _ = outputs
+    k, inverse, vectors = stages.k.index(stage), stages.inverses.index(stage), stages.vectors
+    do = turned(stages.v.index(2 * stage + HALF))
+    rounded = left_operand(grad, inverse)
+    recalling = multiply(rounded, turned(k))
+    _keep_state(d_states, staging[1], grad, at)
+    read = left_operand(do.load(_SQUARE) * _vector(vectors, stage, QUERY_READ), k)
+    grad *= gl.exp2(last_sum(vectors, stage))
+    du, rounded = warpgroup_mma_wait(0, [recalling, rounded])
+
+    du *= _vector(vectors, stage, KEY_WRITE)
+    summing = warpgroup_mma(do, stages.scores.index(stage), du, is_async=True)
+    reading = warpgroup_mma(read, stages.q.index(stage), grad, is_async=True)
+    du = left_operand(warpgroup_mma_wait(1, [summing]), inverse)
+    z, grad, du, read = warpgroup_mma_wait(0, [multiply(du, inverse), reading, du, read])
+    beta = _vector(vectors, stage, BETA)
+    erased = left_operand(z * (-beta * _vector(vectors, stage, KEY_READ)), k)
+    erasing = warpgroup_mma(erased, k, grad, is_async=True)
+    if dv is not None:
+        scaled = z * gl.where(divisible(beta, k.dtype == gl.float16), beta, 1.0)
+        _stage(turned(staging[0]), scaled, 1)
+        copy_out(dv, staging[0], at.batch, at.head, at.start, at.stop, at.row)
+    return warpgroup_mma_wait(0, [erasing, erased])[0]

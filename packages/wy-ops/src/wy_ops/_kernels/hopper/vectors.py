@@ -1,0 +1,50 @@
+"""`_kernels.vectors` in shared memory, where a consumer never waits for them."""
+
+from typing import Any
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ops_common._gluon import ROWS
+from ops_common._tile import Value
+from wy_ops._kernels.vectors import VECTORS, G
+
+CHUNK, K = ROWS, gl.constexpr(128)
+BYTES = gl.constexpr(4 * VECTORS.value * CHUNK.value)
+_PLAIN = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32))
+_FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+def vector_source(vectors: Tensor) -> Any:
+    block = [VECTORS.value, CHUNK.value]
+    return TensorDescriptor.from_tensor(vectors.flatten(0, 2), block, _PLAIN.value)
+
+
+@gluon.jit
+def allocate_vectors(STAGES: gl.constexpr) -> Value:
+    return gl.allocate_shared_memory(gl.float32, [STAGES, VECTORS, CHUNK], _PLAIN)
+
+
+@gluon.jit
+def copy_vectors(source: Value, full: Value, target: Value, index: gl.tensor) -> None:
+    """`index` counts the heads of all slots."""
+    tma.async_copy_global_to_shared(source, [index * VECTORS, 0], full, target)
+
+
+@gluon.jit
+def read_vector(
+    vectors: Value, stage: gl.tensor, WHICH: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tensor:
+    rows = vectors._reinterpret(gl.float32, [vectors.shape[0] * VECTORS, CHUNK], _FLAT)
+    return rows.index(stage * VECTORS + WHICH).load(LAYOUT)
+
+
+@gluon.jit
+def last_sum(vectors: Value, stage: gl.tensor) -> gl.tensor:
+    """G_end."""
+    cells = vectors._reinterpret(gl.float32, [vectors.shape[0] * VECTORS * CHUNK, 1], _FLAT)
+    last = cells.index((stage * VECTORS + G + 1) * CHUNK - 1)
+    return gl.max(last.load(gl.BlockedLayout([1], [32], [4], [0])), 0)

@@ -1,0 +1,158 @@
+"""The Gluon kernels: when they are chosen, and that they agree with their plain twins."""
+
+import contextlib
+
+import pytest
+import torch
+
+from ops_common import _device
+from ops_common.testing._accuracy import TOLERANCES, cotangent, measure, relative_error, require
+from ops_common.testing._offline import CARDS, compiling_for, defects
+from ops_common.testing._op import Op, plain_kernels
+
+EVA, GATED, RWKV = "eva_attention", "chunk_gated_delta_rule", "chunk_rwkv7"
+SCANS = ["_wy_scan"] * 5
+# The op, its type, key and value size, and the launches that are in Gluon.
+CASES = [
+    (EVA, torch.bfloat16, 128, 128, ["_eva_forward", "_eva_grad_q"]),
+    (EVA, torch.float16, 72, 100, ["_eva_forward", "_eva_grad_q"]),
+    (EVA, torch.bfloat16, 64, 24, ["_eva_forward"]),
+    (GATED, torch.bfloat16, 128, 128, [*SCANS, "_wy_gradients"]),
+    (GATED, torch.bfloat16, 72, 100, [*SCANS, "_wy_gradients"]),
+    (GATED, torch.float16, 96, 192, SCANS),
+    (RWKV, torch.bfloat16, 64, 64, ["_dplr_gradients"]),
+    (RWKV, torch.bfloat16, 24, 40, ["_dplr_gradients"]),
+]
+EACH_CASE = pytest.mark.parametrize(("name", "dtype", "key", "value", "twins"), CASES)
+
+
+def example_of(op, packed, length, **sizes):
+    """For the gated rule, some heads forget within a segment and some β are small."""
+    example = op.example(batch=1 if packed else 2, length=length, group=3, **sizes)
+    if op.name == GATED:
+        g, beta = example.arguments["g"], example.arguments["beta"]
+        rates = torch.logspace(-2, 2, g.shape[2], device=op.device)
+        example = example.replace(g=g * rates, beta=beta**3)
+    return op.packed(example, 0, 3, 3, length - 141, length - 2) if packed else example
+
+
+def in_gluon(op, example):
+    with compiling_for(CARDS[2]) as kernels:
+        op.run(example)
+    assert defects(kernels, CARDS[2]) == []
+    return [kernel.name for kernel in kernels if kernel.src.fn.is_gluon()]
+
+
+@pytest.mark.offline
+@EACH_CASE
+def test_chosen_on_hopper_under_the_release_that_ran_them(name, dtype, key, value, twins):
+    op = Op(name, "triton", "cpu", dtype)
+    example = example_of(op, True, 200, key=key, value=value)
+    # With no GPU to fill, two blocks of values are not cut, and so have no maps.
+    expected = twins[2:] if value > 128 else twins
+    assert in_gluon(op, example) == (expected if _device.runs_gluon() else [])
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("reason", ["override", "negative scale", "batch stride"])
+def test_the_plain_kernels_take_the_other_calls(reason):
+    op = Op(EVA, "triton", "cpu", torch.bfloat16)
+    example = op.example(batch=2, heads=2)
+    if reason == "negative scale":
+        example = example.replace(scale=-0.1)
+    if reason == "batch stride":
+        k = example.arguments["k"]
+        rows = torch.nn.functional.pad(k.flatten(1), (0, 16))
+        example = example.replace(k=rows[:, :-16].view_as(k))
+    with plain_kernels() if reason == "override" else contextlib.nullcontext():
+        assert in_gluon(op, example) == []
+
+
+@pytest.mark.gpu
+@EACH_CASE
+@pytest.mark.parametrize("packed", [False, True])
+def test_both_twins_are_accurate_and_alike(name, dtype, key, value, twins, packed):
+    op = Op(name, "triton", "cuda", dtype)
+    example = example_of(op, packed, 9000, heads=2, key=key, value=value)
+    results = op.run(example)
+    torch.testing.assert_close(op.run(example), results, rtol=0, atol=0)
+    with plain_kernels():
+        plain = op.run(example)
+    for found in results, plain:
+        require(measure(found, Op(name, "torch", "cuda", dtype).call, example, "cuda"))
+    for result, x in results.items():
+        assert relative_error(x, plain[result]) < TOLERANCES[dtype][0], result
+
+
+@pytest.fixture(params=[(EVA, 128), (GATED, 128), (RWKV, 64)], ids=lambda x: x[0])
+def op(request):
+    """The contract's examples are float32, and so reach no Gluon kernel. These do."""
+    name, size = request.param
+    op = Op(name, "triton", "cuda", torch.bfloat16)
+    op.sizes = {"key": size, "value": size, "heads": 2}
+    return op
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [1, 63, 64, 65, 129])
+def test_lengths_around_a_tile(op, length):
+    op.check(op.example(batch=2, length=length))
+
+
+def among_nans(x):
+    return torch.nn.functional.pad(x, (16, 16, 1, 2, 2, 1, 1, 1), value=torch.nan)[
+        1:-1, 2:-1, 1:-2, 16:-16
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "layout",
+    [
+        among_nans,
+        lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+        lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+        lambda x: x[:1].expand_as(x),
+    ],
+    ids=["among NaNs", "middle axes swapped", "batch inside", "batch broadcast"],
+)
+def test_strides(op, layout):
+    example = op.example(batch=3)
+    rows = {name: layout(x) for name, x in example.operands.items()}
+    op.check(example.replace(**rows))
+
+
+@pytest.mark.gpu
+def test_a_nan_changes_no_bit_of_another_sequence(op):
+    example = op.packed(op.example(length=300), 0, 70, 199, 300)
+    before = op.run(example)
+    for name, x in example.operands.items():
+        x.narrow(example.axes[name].index("t"), 70, 129).fill_(torch.nan)
+    after = op.run(example)
+    for name in "output0", "dk", "dv":
+        old, new = (
+            x[name].split([70, 129, 101], example.axes["v"].index("t")) for x in (before, after)
+        )
+        assert new[1].isnan().any()
+        torch.testing.assert_close(new[::2], old[::2], rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_with_other_values(op):
+    static, other = (op.example(batch=2, length=129, seed=seed) for seed in range(2))
+    incoming = {}
+    op.run(static, incoming=lambda i, x: incoming.setdefault(i, cotangent(i, x)))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = op.run(static, incoming=lambda i, x: incoming[i])
+    graph.replay()
+    for name, x in static.floats.items():
+        x.copy_(other.arguments[name])
+    graph.replay()
+    torch.testing.assert_close(results, op.run(other), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_small_ragged_case(op):
+    """These are the cases to run under compute-sanitizer."""
+    sizes = {"key": op.sizes["key"] - 24, "value": op.sizes["value"] - 40}
+    op.check(op.packed(op.example(length=250, **sizes), 0, 3, 3, 209, 248))
