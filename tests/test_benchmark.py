@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.benchmarks import __main__ as command
-from tests.benchmarks import dplr, eva, measure, parallel, wy
+from tests.benchmarks import charts, curves, dplr, eva, measure, parallel, wy
 from wy_ops import compat
 
 SMALL = eva.Row(1, 256, heads=2, head_size=32, window=64, chunk=2, document_ends=(5, 150, 256))
@@ -73,6 +73,32 @@ def test_the_checked_heads_depend_on_no_others(row, contender):
 def test_a_fake_rank_gets_the_repeated_rows_result(row):
     difference, _ = parallel.sharded(row, 4, *row.make_inputs("cpu"), lambda *args: None)
     assert difference < 1e-3
+
+
+@pytest.mark.parametrize("cosine", [0, 0.9, 1])
+def test_correlated_keys_have_their_cosine(cosine):
+    keys = curves.correlated_keys(torch.empty(1, 200, 1, 256), cosine)[0, 1:, 0]
+    assert (keys[1:] * keys[:-1]).sum(1).mean() == pytest.approx(cosine, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("row", "contender"),
+    [(wy.Row(2, 9, 2, 4, 16), wy.delta_rule), (dplr.Row(2, 9, 3, 16), dplr.rwkv7)],
+)
+def test_the_error_on_correlated_keys_is_against_float64(row, contender):
+    assert 1e-4 < curves.at_cosine(row, contender, 0.9, "cpu")["error"] < 3e-3
+
+
+def test_charts_leave_out_what_failed(tmp_path):
+    lengths = [{"at": 2048, "training_ms": 1, "peak_mib": 2}, {"at": 8192, "failure": "no memory"}]
+    good = {"forward_ms": [2, 1], "training_ms": [3, 4], "lengths": lengths}
+    floor = {"forward_ms": 0.5, "training_ms": 2}
+    rows = {"E1": {"floor": floor, "results": {"a": good, "b": {"failure": "no memory"}}}}
+    assert [[bar.get_width() for bar in x.patches] for x in charts.times(rows).axes] == [[1], [3]]
+    (axes,) = charts.lines(rows, "lengths", "tokens", {"peak_mib": "MiB"}).axes
+    assert [line.get_xydata().tolist() for line in axes.lines] == [[[2048, 2]], []]
+    charts.draw(rows, tmp_path)
+    assert {x.stem for x in tmp_path.iterdir()} == {"times", "headline", "lengths"}
 
 
 def test_the_table_shows_failures_and_nan():

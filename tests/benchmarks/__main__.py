@@ -16,15 +16,16 @@ import torch
 import triton
 from tqdm import tqdm
 
-from tests.benchmarks import dplr, eva, measure, wy
+from tests.benchmarks import charts, curves, dplr, eva, measure, wy
 from tests.benchmarks.rows import Contender, Row
 
 ROWS: dict[str, Any] = eva.ROWS | wy.ROWS | dplr.ROWS
 
-Results = dict[tuple[str, str], dict[str, Any]]
+Key = tuple[str, str]
+Results = dict[Key, dict[str, Any]]
 
 
-def run(contenders: dict[str, dict[str, Contender]], timeout: float) -> Results:
+def run(contenders: dict[str, dict[str, Contender]], timeout: float, with_curves: bool) -> Results:
     """A contender that fails or stalls gets that as its result, and the rest go on."""
     results: Results = {(row, name): {} for row in contenders for name in contenders[row]}
     with contextlib.ExitStack() as stack:
@@ -35,19 +36,30 @@ def run(contenders: dict[str, dict[str, Contender]], timeout: float) -> Results:
             job = ROWS[row], contenders[row][name], cache
             warming[row, name] = workers[row, name].apply_async(measure.warm_up, job)
 
-        def record(key: tuple[str, str], job: AsyncResult[Any], seconds: float) -> None:
+        def record(key: Key, job: AsyncResult[Any], seconds: float, result: dict[str, Any]) -> bool:
             try:
-                results[key] |= job.get(max(seconds, 0))
+                result |= job.get(max(seconds, 0))
             except Exception as error:
-                results[key]["failure"] = repr(error)
+                result["failure"] = repr(error)
                 workers[key].terminate()
+            return "failure" not in result
 
         deadline = time.monotonic() + timeout
         for key in tqdm(results, "compiling"):
-            record(key, warming[key], deadline - time.monotonic())
+            record(key, warming[key], deadline - time.monotonic(), results[key])
         for key in tqdm(results, "timing"):
             if "failure" not in results[key]:
-                record(key, workers[key].apply_async(measure.time_prepared), timeout)
+                record(key, workers[key].apply_async(measure.time_prepared), timeout, results[key])
+        for key in tqdm([x for x in results if with_curves and x[0] in curves.ROWS], "curves"):
+            row, name = key
+            for curve, function, at in (
+                curves.points(ROWS[row]) if "peak_mib" in results[key] else ()
+            ):
+                point: dict[str, Any] = {"at": at}
+                results[key].setdefault(curve, []).append(point)
+                arguments = ROWS[row], contenders[row][name], at
+                if not record(key, workers[key].apply_async(function, arguments), timeout, point):
+                    break
     return results
 
 
@@ -95,6 +107,8 @@ def main() -> int:
     files = f"EvaByte's {' and '.join(eva.UPSTREAM_FILES)}, or fla's {wy.UPSTREAM_FILE}"
     parser.add_argument("--upstream", type=Path, help=f"a folder with {files}")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="file to write")
+    more = "also sweep lengths and correlated keys, and draw everything in this folder"
+    parser.add_argument("--charts", type=Path, help=more)
     parser.add_argument("--timeout", type=float, default=600, help="seconds allowed to compile")
     args = parser.parse_args()
 
@@ -106,15 +120,18 @@ def main() -> int:
         parser.error(f"--upstream must hold {files}, got {args.upstream}")
     if args.json.is_dir() or not args.json.parent.is_dir():
         parser.error(f"--json must be a file in an existing folder, got {args.json}")
+    if args.charts and not args.charts.is_dir():
+        parser.error(f"--charts must be an existing folder, got {args.charts}")
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU, and PyTorch finds none")
 
     results: Results = {}
     # One package's rows at a time, or their processes would not fit in a GPU's memory.
     for rows in (eva.ROWS, wy.ROWS, dplr.ROWS):
-        results |= run({row: contenders[row] for row in contenders if row in rows}, args.timeout)
+        chosen = {row: contenders[row] for row in contenders if row in rows}
+        results |= run(chosen, args.timeout, with_curves=args.charts is not None)
     ceilings = measure.ceilings()
-    report = {
+    report: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "triton": triton.__version__,
@@ -130,6 +147,8 @@ def main() -> int:
     }
     args.json.write_text(json.dumps(report, indent=1) + "\n")
     print(table(report))
+    if args.charts:
+        charts.draw(report["rows"], args.charts)
     return int(any("failure" in result for result in results.values()))
 
 

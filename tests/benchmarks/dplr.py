@@ -53,6 +53,10 @@ class Row:
     def variations(self) -> dict[str, Callable[[Tensors], object]]:
         return {}
 
+    def recalling(self, inputs: Tensors, keys: Tensor) -> Tensors:
+        w = torch.full_like(keys, -1e-3)
+        return {"r": keys.roll(1, 1), "w": w, "k": keys, "a": -keys, "b": 0.99 * keys}
+
     def contenders(self, peers: bool, upstream: Path | None) -> dict[str, Contender]:
         found: dict[str, Contender] = {"chunk_rwkv7": rwkv7}
         if peers and importlib.util.find_spec("fla"):

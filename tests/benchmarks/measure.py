@@ -26,6 +26,14 @@ def medians(function: Callable[[], Any]) -> list[float]:
     return [median(function), median(function)]
 
 
+def graphed(function: Callable[[], Any]) -> float:
+    """The median in a CUDA graph, where the host takes no time."""
+    function()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        function()
+    return median(graph.replay)
+
+
 def ceilings() -> dict[str, float]:
     """What this GPU reaches on a large bfloat16 matrix product and on a large copy."""
     a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
@@ -42,6 +50,18 @@ def step(call: Call, d_outs: list[Tensor]) -> Tensors:
     grads = torch.autograd.grad(outs, list(call.leaves.values()), d_outs)
     results = {f"out{i or ''}": x.detach() for i, x in enumerate(outs)}
     return results | {f"d{name}": grad for name, grad in zip(call.leaves, grads, strict=True)}
+
+
+def parts(call: Call, d_outs: list[Tensor]) -> list[Callable[[], Any]]:
+    """The forward alone, and the step."""
+    return [torch.no_grad()(call.run), lambda: step(call, d_outs)]
+
+
+def peak_mib(call: Call, d_outs: list[Tensor]) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step(call, d_outs)
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def errors(row: Row, results: Tensors, inputs: Tensors, d_outs: list[Tensor]) -> dict[str, float]:
@@ -80,16 +100,10 @@ def time_prepared() -> dict[str, Any]:
     row, call, d_outs = _prepared.pop()
 
     def times() -> dict[str, Any]:
-        return {
-            "forward_ms": medians(torch.no_grad()(call.run)),
-            "training_ms": medians(lambda: step(call, d_outs)),
-        }
+        forward, training = map(medians, parts(call, d_outs))
+        return {"forward_ms": forward, "training_ms": training}
 
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step(call, d_outs)
-    peak = torch.cuda.max_memory_allocated() - before
-    result: dict[str, Any] = times() | {"peak_mib": peak / 2**20, "variations": {}}
+    result: dict[str, Any] = {"peak_mib": peak_mib(call, d_outs), **times(), "variations": {}}
     for name, change in row.variations().items():
         with torch.no_grad():
             change(call.leaves)

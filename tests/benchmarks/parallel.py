@@ -7,7 +7,6 @@ data. So the times hold no network, and the result must be the plain op's on the
 import argparse
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,14 +65,8 @@ def _difference(
 
 def _times(call: Call, d_outs: list[Tensor]) -> list[float]:
     """The forward and the step, in a CUDA graph and then eager."""
-    parts: list[Callable[[], Any]] = [torch.no_grad()(call.run), lambda: measure.step(call, d_outs)]
-    times = []
-    for part in parts:
-        part()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            part()
-        times.append(measure.median(graph.replay))
-    return times + [measure.median(part) for part in parts]
+    parts = measure.parts(call, d_outs)
+    return [*map(measure.graphed, parts), *map(measure.median, parts)]
 
 
 def sharded(row: Any, rank: int, inputs: Tensors, d_outs: list[Tensor], then: Any) -> Any:

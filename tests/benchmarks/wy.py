@@ -69,6 +69,10 @@ class Row:
     def variations(self) -> dict[str, Callable[[Tensors], object]]:
         return {"g = 0": lambda inputs: inputs["g"].zero_()}
 
+    def recalling(self, inputs: Tensors, keys: Tensor) -> Tensors:
+        g, beta = torch.zeros_like(inputs["g"]), torch.full_like(inputs["beta"], 0.99)
+        return {"q": keys.roll(1, 1), "k": keys, "g": g, "beta": beta}
+
     def contenders(self, peers: bool, upstream: Path | None) -> dict[str, Contender]:
         found: dict[str, Contender] = {"chunk_gated_delta_rule": delta_rule}
         for name, package, peer in ("FlashQLA", "flash_qla", flash_qla), ("fla", "fla", fla):
