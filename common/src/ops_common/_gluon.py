@@ -154,6 +154,14 @@ def turned(tile: Value) -> Value:
 
 
 @gluon.jit
+def publish(tile: Value, x: gl.tensor) -> None:
+    """Fill a tile for a product or the copy engine, which also get to see all earlier stores."""
+    tile.store(x.to(tile.dtype))
+    hopper.fence_async_shared()
+    gl.thread_barrier()
+
+
+@gluon.jit
 def multiply(a: Value, b: Value) -> Value:
     """Start `a @ b`."""
     COLUMNS: gl.constexpr = b.shape[1]

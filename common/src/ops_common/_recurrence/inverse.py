@@ -76,8 +76,14 @@ def dither(inverse: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     right-hand side. Rounding to the nearest bfloat16 then puts the next state up to 15% off. Here
     row i rounds up from the fraction frac(i φ), which is evenly spread for any period.
     """
+    return dither_rows(inverse, tl.arange(0, inverse.shape[0]), dtype)
+
+
+@triton.jit
+def dither_rows(inverse: tl.tensor, rows: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`dither` for Gluon too, where the rows' numbers come with a layout."""
     if dtype == tl.bfloat16:
-        threshold = (tl.arange(0, inverse.shape[0])[:, None] * 40503 + 0x8000) & 0xFFFF
+        threshold = (rows[:, None] * 40503 + 0x8000) & 0xFFFF
         rounded = (inverse.to(tl.int32, bitcast=True) + threshold) & -0x10000
         inverse = tl.where(inverse == inverse, rounded.to(tl.float32, bitcast=True), inverse)
     return inverse.to(dtype)

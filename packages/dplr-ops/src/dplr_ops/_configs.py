@@ -34,14 +34,15 @@ _HOPPER = {
         Config(16, 64, 4, 1),
         Config(128, 64, 4, 1, True, gluon=True),
         # The inverse is bound by latency, and 128 registers let four programs share a processor.
-        invert=Config(16, 64, 4, 1, True, registers=128),
-        hard_gradients=Config(128, 32, 4, 1),
+        invert=Config(16, 64, 4, 1, True, registers=128, gluon=True),
+        fused_scan=Config(64, 16, 4, 2, True, gluon=True),
+        hard_gradients=Config(128, 32, 4, 1, gluon=True),
         float16_gradients=Config(64, 64, 4, 1),
     ),
     (2, 128): _entry(
         Config(128, 16, 8, 2, True),
         Config(16, 32, 4, 3, True),
-        Config(128, 128, 8, 1, True),
+        Config(128, 128, 8, 1, True, gluon=True),
         # A float32 decay leaves no room for a second stage.
         wide_decay_scan=Config(128, 16, 8, 1, True),
         levels=Config(16, 64, 4, 1),

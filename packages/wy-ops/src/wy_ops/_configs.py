@@ -66,7 +66,7 @@ _HOPPER = {
         _stream(64, 4, 3, True),
         map=_twinned(_scan(64, 4, 2, True)),
         reverse_map=_twinned(_scan(64, 4, 2, True)),
-        **_HOPPER_CHUNKS,
+        **_HOPPER_CHUNKS | {"prepare": _twinned(_HOPPER_CHUNKS["prepare"])},
     ),
     (2, 256): _entry(
         _scan(64, 4, 2, True), _stream(32, 8, 3, True), _stream(64, 4, 3, True), **_HOPPER_CHUNKS

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dplr_ops._kernels.gradients import gradients
-from dplr_ops._kernels.hard_gradients import hard_gradients
+from dplr_ops._kernels.gradients import gradients, reads_before_writing
 from dplr_ops._kernels.levels import prepare_hard
-from dplr_ops._kernels.operands import Operands, Scanned
+from dplr_ops._kernels.operands import Direction, Operands, Scanned
 from dplr_ops._kernels.prepare import prepare
-from dplr_ops._kernels.scan import Direction, map_segments, scan
+from dplr_ops._kernels.scan import map_segments, scan
 from dplr_ops._kernels.step import step as step
 from dplr_ops._problem import DeltaRule, Kept
 from ops_common._launch import aligned, staged
@@ -68,7 +67,6 @@ def delta_rule_backward(
 ) -> None:
     p, kept = _readable(given), Kept(*tensors)
     d_out, d_final, d_initial = aligned(d_out), contiguous(d_final), grads[6]
-    backward = Scanned(torch.empty_like(kept.states), torch.empty_like(kept.updates))
     d_carried = torch.empty_like(kept.carried)
 
     def way() -> Direction:
@@ -84,7 +82,6 @@ def delta_rule_backward(
         do, dq, dk, dv, *rest = by_head(d_out, *buffers)
         scan(x, way(), dv, values_first(d_initial, p.v_first), backward)
         gradients(x, do, backward, [dq, dk, *rest])
-        hard_gradients(x, do, backward, [dq, dk, *rest])
         x.chunks.clear_tail(dq, dk, dv, *rest)
 
     with staged(*grads[:6]) as buffers:
@@ -92,6 +89,10 @@ def delta_rule_backward(
         like = kept.inverses
         fits = p.k.shape[3] >= like.shape[3]
         room = [buffers[i] if fits else torch.empty_like(like) for i in (0, 1, 3)]
+        # Z can wait in db's, if no chunk's db is written before all of its Z has been read.
+        in_place = p.k.shape[3] == p.v.shape[3] and reads_before_writing(p, d_out)
+        updates = by_head(buffers[4])[0] if in_place else torch.empty_like(kept.updates)
+        backward = Scanned(torch.empty_like(kept.states), updates)
         run_steps(
             lambda: Operands(
                 p, kept, [t.as_strided(like.shape, like.stride()) for t in room], relay

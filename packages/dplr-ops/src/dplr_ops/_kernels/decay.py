@@ -18,7 +18,7 @@ from ops_common._tile import Value, exp, to_bfloat16, to_type
 # range. Shorter chunks get their share, since under a stronger decay the terms of dg cancel.
 MILD = tl.constexpr(40.0)
 # e^g is zero from here down, and a g of −∞ would make NaN of the sums.
-_LOWEST = tl.constexpr(-128.0)
+LOWEST = tl.constexpr(-128.0)
 _LOGIT_BOUND = tl.constexpr(-0.6065306597126334)
 
 
@@ -44,7 +44,7 @@ def log_decay(
             g = activate(g, DECAY)
             g = tl.where(tl.expand_dims(tl.arange(0, w.shape[AXIS]), 1 - AXIS) < tokens, g, 0.0)
         if FLOOR:
-            g = tl.where(g < _LOWEST, _LOWEST, g)
+            g = tl.where(g < LOWEST, LOWEST, g)
         if DECAY == "log" and w.dtype == tl.bfloat16:
             g = to_bfloat16(g)
     return g

@@ -9,11 +9,11 @@ Most of dg's terms cancel. They do so exactly because each is made of the same r
 for that reason rowsum(S' ∘ H) is taken as rowsum(Ŝ ∘ Ĥ) + colsum(k̃ ∘ VĤᵀ + b̃ ∘ UĤᵀ).
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from dplr_ops._configs import TABLE
 from dplr_ops._kernels.decay import (
     grad_decay,
     load_totals,
@@ -22,7 +22,8 @@ from dplr_ops._kernels.decay import (
     token_sums,
     wide_operand,
 )
-from dplr_ops._kernels.operands import Operands, Scanned
+from dplr_ops._kernels.hard_gradients import hard_gradients
+from dplr_ops._kernels.operands import Operands, Scanned, find_twin
 from dplr_ops._kernels.pairs import (
     Wide,
     gradient_arguments,
@@ -35,10 +36,13 @@ from dplr_ops._kernels.pairs import (
     store_part,
 )
 from dplr_ops._kernels.triangles import pinned_lag
-from ops_common._launch import gluon_twin
+from dplr_ops._problem import DeltaRule
+from ops_common._recurrence.call import by_head
 from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import LOG2E, Value, exp
+
+_NAMES = "dplr.gradients", "dplr.hard_gradients"
 
 
 @triton.jit
@@ -145,13 +149,23 @@ def _dplr_gradients(
     store_part(x, grad_decay(dg, w.T, g, DECAY).to(w.dtype).T, dw)
 
 
+def reads_before_writing(p: DeltaRule, d_out: Tensor) -> bool:
+    """Whether one program takes all of any chunk, as the twin does with up to 64 channels."""
+    key, value = p.k.shape[3], p.v.shape[3]
+    if max(key, value) > 64:
+        return False
+    configs = (TABLE.lookup(name, p.k.itemsize, key) for name in _NAMES)
+    return all(find_twin(config, "gradients", *by_head(*p[:6], d_out)) for config in configs)
+
+
 def gradients(x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor]) -> None:
-    config = gradient_config(x, "dplr.gradients")
-    tensors = x.q, x.k, x.v, x.a, x.b, x.w, d_out, *grads
-    fits = x.w.dtype == torch.bfloat16 and x.value <= 64
-    if fits and (twin := gluon_twin(config, __name__, *tensors)):
-        twin.gradients(x, d_out, backward, grads)
-        return
-    blocks = cdiv(x.key, config.streamed)
-    arguments = gradient_arguments(x, config, d_out, backward, grads)
-    launch(_dplr_gradients, (x.items * blocks,), blocks=blocks, **arguments)
+    config, hard = (gradient_config(x, name) for name in _NAMES)
+    if x.value <= x.width and (twin := x.twin(config, "gradients", d_out, *grads)):
+        twin.gradients(x, d_out, backward, grads, hard.gluon)
+        if hard.gluon:
+            return
+    else:
+        blocks = cdiv(x.key, config.streamed)
+        arguments = gradient_arguments(x, config, d_out, backward, grads)
+        launch(_dplr_gradients, (x.items * blocks,), blocks=blocks, **arguments)
+    hard_gradients(x, hard, d_out, backward, grads)

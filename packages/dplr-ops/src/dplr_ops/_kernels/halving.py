@@ -50,7 +50,7 @@ def partings(CHUNK: tl.constexpr, token: tl.tensor) -> tl.tensor:
 @triton.jit
 def ones_where(x: tl.tensor, RELATION: tl.constexpr, level: Value) -> tl.tensor:
     """In bfloat16, 1 where `x` is "lt", "eq" or "gt" a whole number."""
-    bound = tl.zeros(x.shape, tl.float32) + level
+    bound = tl.cast(level, tl.float32)
     if compiled_for(9):
         # One instruction for two entries. The compiler takes five.
         operands = [x, bound.to(tl.bfloat16)]

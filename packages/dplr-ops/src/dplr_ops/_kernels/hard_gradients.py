@@ -37,7 +37,6 @@ from dplr_ops._kernels.pairs import (
     Part,
     Wide,
     gradient_arguments,
-    gradient_config,
     load_part,
     open_wide,
     own_part,
@@ -45,6 +44,7 @@ from dplr_ops._kernels.pairs import (
     row_products,
     store_part,
 )
+from ops_common._configs import Config
 from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, exp, to_type
@@ -198,8 +198,9 @@ def _dplr_hard_gradients(
             _part_gradients(x, factors, wide, grads, scale, DECAY, DTYPE, PRECISION)
 
 
-def hard_gradients(x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor]) -> None:
-    config = gradient_config(x, "dplr.hard_gradients")
+def hard_gradients(
+    x: Operands, config: Config, d_out: Tensor, backward: Scanned, grads: list[Tensor]
+) -> None:
     programs, groups = x.hard_groups
     arguments = gradient_arguments(x, config, d_out, backward, grads)
     launch(_dplr_hard_gradients, (programs, cdiv(x.key, config.streamed)), **groups, **arguments)

@@ -8,7 +8,7 @@ from torch import Tensor
 from dplr_ops._configs import TABLE
 from dplr_ops._problem import DeltaRule, Kept
 from ops_common._configs import Config
-from ops_common._launch import pointer_operand, triton_type
+from ops_common._launch import gluon_twin, pointer_operand, triton_type
 from ops_common._recurrence.call import Call, by_head
 from ops_common._recurrence.inverse import inverse_precision
 from ops_common._recurrence.relay import Relay
@@ -20,6 +20,21 @@ class Scanned(NamedTuple):
 
     states: Tensor
     updates: Tensor
+
+
+class Direction(NamedTuple):
+    """What a scan starts from: V and the initial state, or their like for the gradients."""
+
+    values: Tensor
+    given: Tensor | None
+    carried: Tensor
+    reverse: bool
+
+
+def find_twin(config: Config, name: str, *tensors: Tensor) -> Any:
+    """The twins take a bfloat16 decay among bfloat16 operands."""
+    fits = all(x.dtype == torch.bfloat16 for x in tensors)
+    return fits and gluon_twin(config, f"{__package__}.{name}", *tensors)
 
 
 class Operands(Call):
@@ -40,6 +55,9 @@ class Operands(Call):
             "DTYPE": triton_type(p.k.dtype),
             "PRECISION": inverse_precision(p.k.dtype, bounded=False),
         }
+
+    def twin(self, config: Config, name: str, *others: Tensor) -> Any:
+        return find_twin(config, name, self.q, self.k, self.v, self.a, self.b, self.w, *others)
 
     def factors(self, config: Config, columns: int | None = None) -> dict[str, Any]:
         """The inputs that have a column for each key channel."""

@@ -102,6 +102,9 @@ def _dplr_prepare(
 def prepare(x: Operands, forward: bool) -> None:
     """The backward has T and the verdicts already, and needs only the scores."""
     config = x.config("dplr.invert" if x.fused else "dplr.prepare")
+    if twin := x.twin(config, "prepare"):
+        twin.prepare(x)
+        return
     launch(
         _dplr_prepare,
         (x.items,),

@@ -5,13 +5,13 @@ Each run of one kind has a loop of its own, so that the loads are pipelined and 
 With no `out` to write, it finds what each segment does to the state.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from dplr_ops._kernels.operands import Operands, Scanned
+from dplr_ops._kernels.operands import Direction, Operands, Scanned
 from dplr_ops._kernels.steps import Scan, fused_step, stored_step
 from dplr_ops._kernels.triangles import bit_mask, lag, pinned_lag
 from ops_common._configs import Config
@@ -151,37 +151,37 @@ def _dplr_scan(
     leave_state(state, wanted, carried, maps, segment, block, MAPPING, REVERSE)
 
 
-class Direction(NamedTuple):
-    """What a scan starts from: V and the initial state, or their like for the gradients."""
-
-    values: Tensor
-    given: Tensor | None
-    carried: Tensor
-    reverse: bool
-
-
 def _config(x: Operands) -> Config:
     stored = "dplr.wide_decay_scan" if x.w.itemsize > x.k.itemsize else "dplr.scan"
     return x.config("dplr.fused_scan" if x.fused else stored)
 
 
-def _launch(x: Operands, way: Direction, segments: int, identity: bool, **outputs: Any) -> None:
-    config = _config(x)
-    blocks = cdiv(x.value, config.resident) + identity * cdiv(x.key, config.resident)
+def _launch(x: Operands, way: Direction, segments: int, identity: bool, outputs: list[Any]) -> None:
+    """`outputs` are the rows to write, the chunks' states and updates, and the last state."""
+    config, (out, states, updates, wanted) = _config(x), outputs
+    if twin := x.twin(config, "scan", way.values):
+        twin.scan(x, way, segments, identity, outputs)
+        return
+    # Stored scores leave no shared memory for a descriptor's stores to go through.
+    stores, values = config.pointers(not x.fused), config.resident
+    blocks = cdiv(x.value, values) + identity * cdiv(x.key, values)
     launch(
         _dplr_scan,
         (segments * x.heads * blocks,),
         **x.factors(config),
-        v=x.tokens(way.values, config, config.resident),
+        v=x.tokens(way.values, config, values),
         **x.matrices(config),
         given=state_operand(way.given),
         carried=pointer_operand(way.carried),
         maps=pointer_operand(x.kept.maps) if identity else None,
-        **dict.fromkeys(["out", "wanted", "states", "updates"]) | outputs,
+        out=None if out is None else x.tokens(out, stores, values),
+        wanted=state_operand(wanted),
+        states=None if states is None else operand(states, x.width, stores.descriptors, values),
+        updates=None if updates is None else x.tokens(updates, stores, values),
         **x.shared | x.segment_arguments,
         blocks=blocks,
         height=x.value,
-        VALUES=config.resident,
+        VALUES=values,
         K=x.width,
         FUSED=x.fused,
         REVERSE=way.reverse,
@@ -191,15 +191,10 @@ def _launch(x: Operands, way: Direction, segments: int, identity: bool, **output
 
 def map_segments(x: Operands, way: Direction) -> None:
     if x.cuttable:
-        _launch(x, way, x.cuts.indices, identity=not way.reverse)
+        _launch(x, way, x.cuts.indices, not way.reverse, [None] * 4)
 
 
 def scan(x: Operands, way: Direction, out: Tensor, wanted: Tensor | None, left: Scanned) -> None:
     """Write the output or dV, the state at the far end, and what is `left` for each chunk."""
-    # Stored scores leave no shared memory for a descriptor's stores to go through.
-    stores = _config(x).pointers(not x.fused)
-    outputs = {"out": x.tokens(out, stores, stores.resident), "wanted": state_operand(wanted)}
-    if left.states.numel():
-        outputs["states"] = operand(left.states, x.width, stores.descriptors, stores.resident)
-        outputs["updates"] = x.tokens(left.updates, stores, stores.resident)
-    _launch(x, way, x.segments, False, **outputs)
+    kept = left if left.states.numel() else (None, None)
+    _launch(x, way, x.segments, False, [out, *kept, wanted])

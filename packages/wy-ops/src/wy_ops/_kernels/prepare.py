@@ -81,6 +81,9 @@ def _wy_prepare(
 
 def prepare(x: Operands) -> None:
     config = x.config("wy.prepare" if x.l2norm else "wy.prepare_unnormed")
+    if twin := x.twin(config, "prepare"):
+        twin.prepare(x)
+        return
     columns = config.streamed
     launch(
         _wy_prepare,

@@ -1,8 +1,10 @@
-"""`_kernels.gradients` in Gluon, with everything done in place so that two programs fit.
+"""`_kernels.gradients` in Gluon, with a warp for 16 key channels and all done in place.
 
 All eleven operands are requested at once. The decayed factors replace the plain ones, and dAqk
 takes w's tile. Each gradient leaves through the tile of the operand that it read last.
 """
+
+from typing import Any
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -16,39 +18,57 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from dplr_ops._kernels.decay import activate, grad_decay, split
+from dplr_ops._kernels.hopper.hard_gradients import hard_gradients
 from dplr_ops._kernels.operands import Operands, Scanned
 from ops_common._gluon import (
     ROWS,
     TILE,
     copy_in,
     copy_out,
-    left_operand,
     make_barriers,
-    multiply,
-    product_layout,
+    publish,
     source,
     turned,
 )
 from ops_common._recurrence.chunks import chunk_at
+from ops_common._recurrence.hopper.squares import allocate
 from ops_common._replay import launch
 from ops_common._tile import LOG2E, Value, exp
 
 CHUNK = ROWS
-_SQUARE = gl.constexpr(product_layout(64))
-_ROW, _COLUMN = gl.constexpr(gl.SliceLayout(1, _SQUARE)), gl.constexpr(gl.SliceLayout(0, _SQUARE))
+
+
+@gluon.constexpr_function
+def _layout(rows: int, warps: int) -> Any:
+    """That of a product with a column for each token. Spare warps share the columns."""
+    across = warps * 16 // rows
+    return gl.NVMMADistributedLayout([3, 0], [rows // 16, across], [16, 64 // across, 16])
 
 
 @gluon.jit
-def _tile() -> Value:
-    return gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], TILE)
+def _indices(COUNT: gl.constexpr) -> Value:
+    LAYOUT: gl.constexpr = _layout(COUNT, gl.num_warps())
+    rows = gl.arange(0, COUNT, gl.SliceLayout(1, LAYOUT))
+    return rows[:, None], gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _load(tile: Value) -> gl.tensor:
+    return tile.load(_layout(tile.shape[0], gl.num_warps()))
+
+
+@gluon.jit
+def _zeros(COUNT: gl.constexpr) -> gl.tensor:
+    return gl.zeros([COUNT, CHUNK], gl.float32, _layout(COUNT, gl.num_warps()))
 
 
 @gluon.jit
 def _request(sources: Value, full: Value, batch: Value, head: Value, rows: Value) -> Value:
-    mbarrier.expect(full, len(sources) * 2 * CHUNK * CHUNK)
+    mbarrier.expect(full, len(sources) * sources[0].block_type.nbytes)
+    SHAPE: gl.constexpr = [sources[0].block_shape[3], sources[0].block_shape[4]]
     tiles: Value = ()
     for i in gl.static_range(len(sources)):
-        tile = _tile()
+        tile = gl.allocate_shared_memory(gl.bfloat16, SHAPE, TILE)
         copy_in(sources[i], full, tile, batch, head, rows[0], rows[1])
         tiles += (tile,)
     return tiles
@@ -58,17 +78,17 @@ def _request(sources: Value, full: Value, batch: Value, head: Value, rows: Value
 def _log_decay(w: gl.tensor, tokens: gl.tensor, DECAY: gl.constexpr) -> gl.tensor:
     g = w
     if DECAY != "log":
-        real = gl.arange(0, CHUNK, _COLUMN)[None, :] < tokens
-        g = gl.where(real, activate(g.to(gl.float32), DECAY), 0.0)
+        g = gl.where(_indices(w.shape[0])[1] < tokens, activate(g.to(gl.float32), DECAY), 0.0)
     return g
 
 
 @gluon.jit
 def _add_sums(total: gl.tensor, x: gl.tensor, weights: Value) -> gl.tensor:
     """`total + x @ weights`."""
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
     parts = split(x, gl.bfloat16)
-    first = left_operand(parts[0], weights)
-    last = left_operand(parts[len(parts) - 1], weights)
+    first = gl.convert_layout(parts[0], LEFT, assert_trivial=True)
+    last = gl.convert_layout(parts[len(parts) - 1], LEFT, assert_trivial=True)
     total = warpgroup_mma(first, weights, total, is_async=True)
     if len(parts) > 1:
         total = warpgroup_mma(last, weights, total, is_async=True)
@@ -78,7 +98,10 @@ def _add_sums(total: gl.tensor, x: gl.tensor, weights: Value) -> gl.tensor:
 @gluon.jit
 def _both(x: Value, first: Value, second: Value) -> Value:
     """`x firstᵀ` and `x secondᵀ`."""
-    return warpgroup_mma_wait(0, [multiply(x, turned(first)), multiply(x, turned(second))])
+    unused = _zeros(x.shape[0])
+    first = warpgroup_mma(x, turned(first), unused, use_acc=False, is_async=True)
+    second = warpgroup_mma(x, turned(second), unused, use_acc=False, is_async=True)
+    return warpgroup_mma_wait(0, [first, second])
 
 
 @gluon.jit
@@ -94,16 +117,78 @@ def _add_pairs(grads: Value, factors: Value, pairs: Value) -> Value:
 
 
 @gluon.jit
-def _publish(tile: Value, x: gl.tensor) -> None:
-    tile.store(x.to(gl.bfloat16))
-    fence_async_shared()
-    gl.thread_barrier()
+def _send(target: Value, tile: Value, x: gl.tensor, place: Value) -> None:
+    publish(turned(tile), x)
+    copy_out(target, tile, place[0], place[1], place[2], place[3], 0)
 
 
 @gluon.jit
-def _send(target: Value, tile: Value, x: gl.tensor, place: Value) -> None:
-    _publish(turned(tile), x)
-    copy_out(target, tile, place[0], place[1], place[2], place[3], 0)
+def _mild_gradients(
+    factors: Value,
+    values: Value,
+    states: Value,
+    squares: Value,
+    full: Value,
+    total: gl.tensor,
+    scale: gl.tensor,
+    grads: Value,
+    place: Value,
+    DECAY: gl.constexpr,
+) -> None:
+    first, q, k, a, b = factors
+    d_out, z, v, u = values
+    state, h = states
+    ak, ab, qb = squares
+    K: gl.constexpr = state.shape[0]
+    qk, start, tokens = first.slice(0, CHUNK, 1), place[2], place[3] - place[2]
+    i, j = _indices(CHUNK)
+    publish(ab, gl.where(i >= j, 0.5, -0.5))
+
+    mbarrier.wait(full.index(0), 0)
+    w, spare, q, k, a, b = _load(turned(first)), k, turned(q), turned(k), turned(a), turned(b)
+    g = _log_decay(w, tokens, DECAY)
+    sums = _add_sums(_zeros(K), g, turned(ab)) * LOG2E
+    q.store((_load(q) * scale * gl.exp2(sums)).to(gl.bfloat16))
+    a.store((_load(a) * gl.exp2(sums - g.to(gl.float32) * LOG2E)).to(gl.bfloat16))
+    k.store((_load(k) * gl.exp2(-sums)).to(gl.bfloat16))
+    b.store((_load(b) * gl.exp2(-sums)).to(gl.bfloat16))
+    # A zero that the compiler cannot see, or it would keep all three factors and spill.
+    sums += 0.0 * scale
+
+    mbarrier.wait(full.index(1), 0)
+    gl.thread_barrier()
+    for STRICT in gl.static_range(2):
+        pairs = _both(z if STRICT else d_out, v, u)
+        (ak if STRICT else qk).store(gl.where(i >= j + STRICT, pairs[0], 0.0).to(gl.bfloat16))
+        (ab if STRICT else qb).store(gl.where(i >= j + STRICT, pairs[1], 0.0).to(gl.bfloat16))
+    fence_async_shared()
+    gl.thread_barrier()
+
+    mbarrier.wait(full.index(2), 0)
+    half = exp(0.5 * total)
+    through = gl.sum(_load(state).to(gl.float32) * _load(h), 1)[:, None] * half * half
+    dk, db = _both(h, v, u)
+    through += gl.sum(_load(k) * dk + _load(b) * db, 1)[:, None] * half
+    dk, db = _add_pairs((dk * half, db * half), (q, a), (qk, ak, qb, ab))
+    terms = -(_load(k) * dk) - _load(b) * db
+    _send(grads[1], v, dk * gl.exp2(-sums), place)
+    _send(grads[3], u, db * gl.exp2(-sums), place)
+
+    sums += 0.0 * scale
+    dq, da = _both(state, d_out, z)
+    pairs = turned(qk), turned(qb), turned(ak), turned(ab)
+    dq, da = _add_pairs((dq * half, da * half), (k, b), pairs)
+    terms += _load(q) * dq
+    _send(grads[0], d_out, dq * gl.exp2(sums) * scale, place)
+    w = (w.to(gl.int16, bitcast=True) | (start >> 31).to(gl.int16)).to(w.dtype, bitcast=True)
+    g = _log_decay(w, tokens, DECAY)
+    _send(grads[2], z, da * gl.exp2(sums - g.to(gl.float32) * LOG2E), place)
+
+    publish(ab, gl.where(i + (start >> 31) >= j, 0.5, -0.5))
+    da *= _load(a)
+    terms += da
+    dg = _add_sums(through + 0.5 * gl.sum(terms, 1)[:, None] - da, terms, ab)
+    _send(grads[4], spare, grad_decay(dg, w, g, DECAY), place)
 
 
 @gluon.jit(do_not_specialize=["length", "heads", "key"])
@@ -132,77 +217,44 @@ def _dplr_gradients(
     heads: gl.tensor,
     key: gl.tensor,
     DECAY: gl.constexpr,
+    HARD: gl.constexpr,
 ) -> None:
     item = gl.program_id(0)
     slot, head = item // heads, item % heads
     batch, start, stop = chunk_at(slot, table, length, CHUNK)
-    if (gl.load(hard + item) != 0) | (start >= stop):
+    is_hard = gl.load(hard + item) != 0
+    if (is_hard & (not HARD)) | (start >= stop):
         return
-    factors, values, states = (w, q, k, a, b), (d_out, z, v, u), (state, h)
     grads, place, full = (dq, dk, da, db, dw), (batch, head, start, stop), make_barriers(3, 1)
-    qk, q, k, a, b = _request(factors, full.index(0), batch, head, (start, stop))
-    d_out, z, v, u = _request(values, full.index(1), batch, head, (start, stop))
-    state, h = _request(states, full.index(2), slot, head, (0, key))
-    qb, ak, ab = _tile(), _tile(), _tile()
-    i, j = gl.arange(0, CHUNK, _ROW), gl.arange(0, CHUNK, _COLUMN)[None, :]
-    total = gl.load(totals + item.to(gl.int64) * key + i, mask=i < key, other=0.0)
-    i = i[:, None]
-    _publish(ab, gl.where(i >= j, 0.5, -0.5))
-
-    mbarrier.wait(full.index(0), 0)
-    w, q, k, a, b = turned(qk).load(_SQUARE), turned(q), turned(k), turned(a), turned(b)
-    g = _log_decay(w, stop - start, DECAY)
-    sums = _add_sums(gl.zeros([CHUNK, CHUNK], gl.float32, _SQUARE), g, turned(ab)) * LOG2E
-    q.store((q.load(_SQUARE) * scale * gl.exp2(sums)).to(gl.bfloat16))
-    a.store((a.load(_SQUARE) * gl.exp2(sums - g.to(gl.float32) * LOG2E)).to(gl.bfloat16))
-    k.store((k.load(_SQUARE) * gl.exp2(-sums)).to(gl.bfloat16))
-    b.store((b.load(_SQUARE) * gl.exp2(-sums)).to(gl.bfloat16))
-    # A zero that the compiler cannot see, or it would keep all three factors and spill.
-    sums += 0.0 * scale
-
-    mbarrier.wait(full.index(1), 0)
-    for STRICT in gl.static_range(2):
-        pairs = _both(z if STRICT else d_out, v, u)
-        (ak if STRICT else qk).store(gl.where(i >= j + STRICT, pairs[0], 0.0).to(gl.bfloat16))
-        (ab if STRICT else qb).store(gl.where(i >= j + STRICT, pairs[1], 0.0).to(gl.bfloat16))
-    fence_async_shared()
-    gl.thread_barrier()
-
-    mbarrier.wait(full.index(2), 0)
-    half = exp(0.5 * total)[:, None]
-    through = gl.sum(state.load(_SQUARE).to(gl.float32) * h.load(_SQUARE), 1)[:, None] * half * half
-    dk, db = _both(h, v, u)
-    through += gl.sum(k.load(_SQUARE) * dk + b.load(_SQUARE) * db, 1)[:, None] * half
-    dk, db = _add_pairs((dk * half, db * half), (q, a), (qk, ak, qb, ab))
-    terms = -(k.load(_SQUARE) * dk) - b.load(_SQUARE) * db
-    _send(grads[1], v, dk * gl.exp2(-sums), place)
-    _send(grads[3], u, db * gl.exp2(-sums), place)
-
-    sums += 0.0 * scale
-    dq, da = _both(state, d_out, z)
-    pairs = turned(qk), turned(qb), turned(ak), turned(ab)
-    dq, da = _add_pairs((dq * half, da * half), (k, b), pairs)
-    terms += q.load(_SQUARE) * dq
-    _send(grads[0], d_out, dq * gl.exp2(sums) * scale, place)
-    w = (w.to(gl.int16, bitcast=True) | (start >> 31).to(gl.int16)).to(w.dtype, bitcast=True)
-    g = _log_decay(w, stop - start, DECAY)
-    _send(grads[2], z, da * gl.exp2(sums - g.to(gl.float32) * LOG2E), place)
-
-    _publish(ab, gl.where(i + (start >> 31) >= j, 0.5, -0.5))
-    da *= a.load(_SQUARE)
-    terms += da
-    dg = _add_sums(through + 0.5 * gl.sum(terms, 1)[:, None] - da, terms, ab)
-    _send(grads[4], state, grad_decay(dg, w, g, DECAY), place)
+    factors = _request((w, q, k, a, b), full.index(0), batch, head, (start, stop))
+    values = _request((d_out, z, v, u), full.index(1), batch, head, (start, stop))
+    states = _request((state, h), full.index(2), slot, head, (0, key))
+    K: gl.constexpr = states[0].shape[0]
+    spare = allocate(gl.bfloat16), allocate(gl.bfloat16)
+    spare += (factors[0].slice(CHUNK, CHUNK, 1) if K > CHUNK else allocate(gl.bfloat16),)
+    channels = _indices(K)[0]
+    total = gl.load(totals + item.to(gl.int64) * key + channels, mask=channels < key, other=0.0)
+    if HARD and is_hard:
+        hard_gradients(factors, values, states, spare, full, total, scale, stop - start, DECAY)
+        results = values[0], values[2], values[1], values[3], factors[2]
+        for i in gl.static_range(len(grads)):
+            copy_out(grads[i], results[i], batch, head, start, stop, 0)
+    else:
+        _mild_gradients(factors, values, states, spare, full, total, scale, grads, place, DECAY)
     tma.store_wait(0)
 
 
-def gradients(x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor]) -> None:
+def gradients(
+    x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor], hard: bool
+) -> None:
+    """Those of mild chunks, and with `hard` of all."""
     values = d_out, backward.updates, x.v, x.forward.updates
-    tensors = x.w, x.q, x.k, x.a, x.b, *values, x.forward.states, backward.states, *grads
     launch(
         _dplr_gradients,
         (x.items,),
-        *(source(t, 64, 64) for t in tensors),
+        *(source(t, 64, x.width) for t in (x.w, x.q, x.k, x.a, x.b, *values)),
+        *(source(t, x.width, x.width) for t in (x.forward.states, backward.states)),
+        *(source(t, 64, x.width) for t in grads),
         x.kept.totals,
         x.kept.hard,
         x.shared["scale"],
@@ -211,5 +263,6 @@ def gradients(x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor]
         x.heads,
         x.key,
         DECAY=x.shared["DECAY"],
-        num_warps=4,
+        HARD=hard,
+        num_warps=x.width // 16,
     )

@@ -9,7 +9,6 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -25,6 +24,7 @@ from ops_common._gluon import (
     locate,
     make_barriers,
     make_ring,
+    publish,
     release,
     source,
     take,
@@ -33,10 +33,11 @@ from ops_common._gluon import (
 )
 from ops_common._launch import pointer_operand
 from ops_common._recurrence.chunks import chunk_at
+from ops_common._recurrence.hopper.squares import COLUMN, ROW, SQUARE
 from ops_common._replay import launch
 from ops_common._tile import Value, open_rows
 from wy_ops._kernels.gates import TERMS
-from wy_ops._kernels.hopper.heads import COLUMN, ROW, SQUARE, WIDE, Head, for_keys, for_queries
+from wy_ops._kernels.hopper.heads import WIDE, Head, for_keys, for_queries
 from wy_ops._kernels.hopper.vectors import (
     BYTES,
     CHUNK,
@@ -136,9 +137,7 @@ def _consume(
             else:
                 stage = locate(vectors, count - 1)[0]
                 rq = read_vector(vectors.slots, stage, QUERY_NORM, ROW)[:, None]
-                square.store((pair_sum * rq).to(k.dtype))
-                fence_async_shared()
-                gl.thread_barrier()
+                publish(square, pair_sum * rq)
                 mbarrier.arrive(handed.index(0))
                 rk = read_vector(vectors.slots, stage, KEY_NORM, COLUMN)[None, :]
                 left = left_operand(pair_sum * rk, k)

@@ -24,6 +24,7 @@ from ops_common._gluon import (
     take,
     turned,
 )
+from ops_common._recurrence.hopper.squares import COLUMN, ROW, diagonal, lag
 from ops_common._tile import Value, open_rows
 from wy_ops._kernels.gates import (
     BETA_VALUES,
@@ -34,11 +35,10 @@ from wy_ops._kernels.gates import (
     QUERY_STATE,
     THROUGH,
 )
-from wy_ops._kernels.hopper.vectors import CHUNK, K, last_sum, read_vector
+from wy_ops._kernels.hopper.vectors import CHUNK, K, last_sum, read_vector, write_vector
 from wy_ops._kernels.vectors import BETA, KEY_NORM, QUERY_NORM, G, divisible
 
-SQUARE, WIDE = gl.constexpr(product_layout(64)), gl.constexpr(product_layout(128))
-ROW, COLUMN = gl.constexpr(gl.SliceLayout(1, SQUARE)), gl.constexpr(gl.SliceLayout(0, SQUARE))
+WIDE = gl.constexpr(product_layout(128))
 
 
 class Head(NamedTuple):
@@ -53,21 +53,6 @@ class Head(NamedTuple):
 @gluon.jit
 def _vector(at: Head, WHICH: gl.constexpr, LAYOUT: gl.constexpr = ROW) -> gl.tensor:
     return read_vector(at.vectors, at.stage, WHICH, LAYOUT)
-
-
-@gluon.jit
-def _store(at: Head, WHICH: gl.constexpr, x: gl.tensor) -> None:
-    gl.store(at.terms + WHICH * CHUNK + gl.arange(0, CHUNK, x.type.layout), x)
-
-
-@gluon.jit
-def _lag() -> gl.tensor:
-    return gl.arange(0, CHUNK, ROW)[:, None] - gl.arange(0, CHUNK, COLUMN)[None, :]
-
-
-@gluon.jit
-def _diagonal(x: gl.tensor) -> gl.tensor:
-    return gl.sum(gl.where(_lag() == 0, x, 0.0), 1)
 
 
 @gluon.jit
@@ -123,15 +108,17 @@ def for_queries(
     release(states, 2 * at.number + 1)
     sums, norm = _vector(at, G), _vector(at, QUERY_NORM)
     total = gl.exp2(last_sum(at.vectors, at.stage))
-    _store(at, THROUGH, gl.full([CHUNK], total * gl.sum(_diagonal(overlap), 0), gl.float32, ROW))
+    write_vector(
+        at.terms, THROUGH, gl.full([CHUNK], total * gl.sum(diagonal(overlap), 0), gl.float32, ROW)
+    )
     grad, along = _add(grad, part, gl.exp2(sums), q)
 
     pairs, scores = _pairs(tokens, at, d_out, take(tokens, 3 * at.number + 2), q, k)
     release(tokens, 3 * at.number, 2)
     pairs *= _decay(at, sums)
-    imbalance = _imbalance(gl.where(_lag() > 0, pairs * scores * norm[:, None], 0.0))
-    _store(at, QUERY_STATE, along * gl.exp2(sums) * norm + imbalance)
-    return grad, pair_sum + gl.where(_lag() >= 0, pairs, 0.0)
+    imbalance = _imbalance(gl.where(lag() > 0, pairs * scores * norm[:, None], 0.0))
+    write_vector(at.terms, QUERY_STATE, along * gl.exp2(sums) * norm + imbalance)
+    return grad, pair_sum + gl.where(lag() >= 0, pairs, 0.0)
 
 
 @gluon.jit
@@ -163,21 +150,21 @@ def for_keys(
     part = warpgroup_mma_wait(0, [recalling])
     release(states, 2 * at.number)
     grad, along = _add(grad, part, -gamma * owed, k)
-    _store(at, KEY_STATE, _after(grad, along * gamma * norm, place[2]))
+    write_vector(at.terms, KEY_STATE, _after(grad, along * gamma * norm, place[2]))
 
     u = take(tokens, 3 * at.number + 2)
     part = warpgroup_mma_wait(0, [multiply(u, take(states, 2 * at.number + 1))])
     release(states, 2 * at.number + 1)
     grad, along = _add(grad, part, rho, k)
-    _store(at, KEY_OUTGOING, _after(grad, along * rho * norm, place[2]))
+    write_vector(at.terms, KEY_OUTGOING, _after(grad, along * rho * norm, place[2]))
     betas = _vector(at, BETA, gl.BlockedLayout([2], [32], [4], [0]))
     real = gl.arange(0, CHUNK, betas.type.layout) < place[3] - place[2]
     if gl.max((real & ~divisible(betas, False)).to(gl.int32), 0) > 0:
         _finish_small_rows(v, dv, at, place)
 
     pairs, scores = _pairs(tokens, at, z, u, k, k)
-    d_beta = _diagonal(pairs) / (beta * beta)
-    e = gl.where(_lag() > 0, -pairs * _decay(at, sums), 0.0)
+    d_beta = diagonal(pairs) / (beta * beta)
+    e = gl.where(lag() > 0, -pairs * _decay(at, sums), 0.0)
     w, e = e * scores, e * owed[:, None]
     # Registers have no room to sum E over the heads, so each adds its own, by way of dV's tile.
     square = z.slice(0, CHUNK, 1)
@@ -187,8 +174,8 @@ def for_keys(
     gl.thread_barrier()
     adding = warpgroup_mma(left, k, grad, is_async=True)
     adding = warpgroup_mma(turned(square), k, adding, is_async=True)
-    _store(at, D_BETA, gl.where(large, d_beta, gl.sum(w, 1) * norm))
-    _store(at, PAIRS, _imbalance(w * (owed * norm)[:, None]))
+    write_vector(at.terms, D_BETA, gl.where(large, d_beta, gl.sum(w, 1) * norm))
+    write_vector(at.terms, PAIRS, _imbalance(w * (owed * norm)[:, None]))
     grad, left = warpgroup_mma_wait(0, [adding, left])
     release(tokens, 3 * at.number + 1, 2)
     return grad

@@ -13,13 +13,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from ops_common._gluon import ROWS, TILE, Ring, claim, copy_in, locate, make_barriers, source
 from ops_common._recurrence import segments
 from ops_common._recurrence.ends import Block, is_idle, own_block
+from ops_common._recurrence.hopper.ends import first_state, leave_state
 from ops_common._recurrence.segments import Segment, segment_at
 from ops_common._recurrence.states import state_operand
 from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value
 from wy_ops._kernels.hopper import steps
-from wy_ops._kernels.hopper.ends import first_state, leave_state
 from wy_ops._kernels.hopper.vectors import (
     BYTES,
     CHUNK,
@@ -98,7 +98,7 @@ def _consume(
     )
     staging = _slots(ring.slots.k, 1, CHUNK).index(0), _slots(ring.slots.k, 1, K).index(0)
     if ~idle:
-        state = gl.where(forgot, 0.0, first_state(ends, segment, block, MAPPING, REVERSE))
+        state = gl.where(forgot, 0.0, first_state(ends, segment, block, K, MAPPING, REVERSE))
         for step in range(count):
             slot, start = _chunk(segment, step, count, REVERSE)
             stage, phase = locate(ring, step)

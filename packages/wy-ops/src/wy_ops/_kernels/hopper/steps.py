@@ -5,18 +5,16 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from ops_common._gluon import copy_out, left_operand, multiply, product_layout, turned
+from ops_common._gluon import copy_out, left_operand, multiply, publish, turned
+from ops_common._recurrence.hopper.squares import COLUMN, SQUARE
 from ops_common._tile import Value
 from wy_ops._kernels.hopper.vectors import CHUNK, last_sum, read_vector
 from wy_ops._kernels.vectors import BETA, KEY_READ, KEY_WRITE, QUERY_READ, divisible
-
-_SQUARE = gl.constexpr(product_layout(64))
 
 
 class Place(NamedTuple):
@@ -31,7 +29,7 @@ class Place(NamedTuple):
 
 @gluon.jit
 def _vector(vectors: Value, stage: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
-    return read_vector(vectors, stage, ROW, gl.SliceLayout(0, _SQUARE))[None, :]
+    return read_vector(vectors, stage, ROW, COLUMN)[None, :]
 
 
 @gluon.jit
@@ -39,9 +37,7 @@ def _stage(tile: Value, x: gl.tensor, PENDING: gl.constexpr) -> None:
     """Fill a tile for the copy engine. `PENDING` later copies, of other tiles, may still run."""
     tma.store_wait(PENDING)
     gl.thread_barrier()
-    tile.store(x.to(tile.dtype))
-    fence_async_shared()
-    gl.thread_barrier()
+    publish(tile, x)
 
 
 @gluon.jit
@@ -68,7 +64,7 @@ def forward(
     if out is not None:
         reading = multiply(rounded, turned(stages.q.index(stage)))
     _keep_state(states, staging[1], state, at)
-    v = turned(stages.v.index(2 * stage + HALF)).load(_SQUARE)
+    v = turned(stages.v.index(2 * stage + HALF)).load(SQUARE)
     state *= gl.exp2(last_sum(vectors, stage))
     if out is not None:
         recalled, o, rounded = warpgroup_mma_wait(0, [recalling, reading, rounded])
@@ -109,7 +105,7 @@ def backward(
     rounded = left_operand(grad, inverse)
     recalling = multiply(rounded, turned(k))
     _keep_state(d_states, staging[1], grad, at)
-    read = left_operand(do.load(_SQUARE) * _vector(vectors, stage, QUERY_READ), k)
+    read = left_operand(do.load(SQUARE) * _vector(vectors, stage, QUERY_READ), k)
     grad *= gl.exp2(last_sum(vectors, stage))
     du, rounded = warpgroup_mma_wait(0, [recalling, rounded])
 

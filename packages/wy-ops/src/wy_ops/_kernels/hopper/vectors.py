@@ -43,6 +43,12 @@ def read_vector(
 
 
 @gluon.jit
+def write_vector(vectors: gl.tensor, WHICH: gl.constexpr, x: gl.tensor) -> None:
+    """To one head's vectors or terms, in global memory."""
+    gl.store(vectors + WHICH * CHUNK + gl.arange(0, CHUNK, x.type.layout), x)
+
+
+@gluon.jit
 def last_sum(vectors: Value, stage: gl.tensor) -> gl.tensor:
     """G_end."""
     cells = vectors._reinterpret(gl.float32, [vectors.shape[0] * VECTORS * CHUNK, 1], _FLAT)

@@ -1,4 +1,7 @@
-"""The loads and stores of `_recurrence.ends`, in the layout of a consumer's state."""
+"""The loads and stores of `_recurrence.ends`, for the 64 values that four warps hold.
+
+With up to 128 keys the state lies as `[V, K]`, and with up to 64 as `[K, V]`.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -8,49 +11,56 @@ from ops_common._recurrence.ends import Block
 from ops_common._recurrence.segments import Segment
 from ops_common._tile import Value
 
-_STATE = gl.constexpr(product_layout(128))
+
+@gluon.jit
+def _indices(row: gl.tensor, K: gl.constexpr) -> Value:
+    """Each entry's value and key."""
+    down = gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(K)))[:, None]
+    across = gl.arange(0, K, gl.SliceLayout(0, product_layout(K)))[None, :]
+    return (row + down, across) if K > ROWS else (row + across, down)
 
 
 @gluon.jit
-def _indices(row: gl.tensor) -> Value:
-    rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, _STATE))
-    return rows[:, None], gl.arange(0, 128, gl.SliceLayout(0, _STATE))[None, :]
-
-
-@gluon.jit
-def _addresses(states: Value, index: gl.tensor, head: gl.tensor, row: gl.tensor) -> Value:
+def _addresses(
+    states: Value, index: gl.tensor, head: gl.tensor, row: gl.tensor, K: gl.constexpr
+) -> Value:
     """In a `state_operand`, and their mask."""
     base, per_index, per_head, per_row, per_column, height, width = states
     base += index.to(gl.int64) * per_index + head.to(gl.int64) * per_head
-    rows, columns = _indices(row)
+    rows, columns = _indices(row, K)
     return base + rows * per_row + columns * per_column, (rows < height) & (columns < width)
 
 
 @gluon.jit
-def _load(states: Value, index: gl.tensor, block: Block) -> gl.tensor:
-    pointers, inside = _addresses(states, index, block.head, block.row)
+def _load(states: Value, index: gl.tensor, block: Block, K: gl.constexpr) -> gl.tensor:
+    pointers, inside = _addresses(states, index, block.head, block.row, K)
     return gl.load(pointers, mask=inside, other=0).to(gl.float32)
 
 
 @gluon.jit
 def _store(states: Value, index: gl.tensor, head: gl.tensor, row: gl.tensor, x: gl.tensor) -> None:
-    pointers, inside = _addresses(states, index, head, row)
+    pointers, inside = _addresses(states, index, head, row, x.shape[1])
     gl.store(pointers, x, mask=inside)
 
 
 @gluon.jit
 def first_state(
-    ends: Value, segment: Segment, block: Block, MAPPING: gl.constexpr, REVERSE: gl.constexpr
+    ends: Value,
+    segment: Segment,
+    block: Block,
+    K: gl.constexpr,
+    MAPPING: gl.constexpr,
+    REVERSE: gl.constexpr,
 ) -> gl.tensor:
     given, carried, _, _ = ends
-    state = gl.zeros([ROWS, 128], gl.float32, _STATE)
+    state = gl.zeros([ROWS, K], gl.float32, product_layout(K))
     if (segment.later if REVERSE else segment.earlier) == 0:
         if given is not None:
-            state = _load(given, segment.sequence, block)
+            state = _load(given, segment.sequence, block, K)
     elif not MAPPING:
-        state = _load(carried, segment.cut if REVERSE else segment.opening, block)
+        state = _load(carried, segment.cut if REVERSE else segment.opening, block, K)
     elif not REVERSE:
-        rows, columns = _indices(block.identity_row)
+        rows, columns = _indices(block.identity_row, K)
         state = (rows == columns).to(gl.float32)
     return state
 

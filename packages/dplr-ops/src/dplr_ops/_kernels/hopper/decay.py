@@ -1,0 +1,79 @@
+"""`_kernels.decay` for a tile of w in shared memory, with a row for each token."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from dplr_ops._kernels.decay import LOWEST, activate, split
+from ops_common._gluon import ROWS, left_operand, multiply, publish
+from ops_common._recurrence.hopper.squares import ROW, SQUARE
+from ops_common._tile import Value
+
+
+@gluon.jit
+def floored(g: gl.tensor) -> gl.tensor:
+    return gl.where(g < LOWEST, LOWEST, g).to(g.dtype)
+
+
+@gluon.jit
+def log_decay(w: gl.tensor, tokens: gl.tensor, DECAY: gl.constexpr) -> gl.tensor:
+    """`floored`, and zero past the `tokens`."""
+    g = w
+    if DECAY != "log":
+        real = gl.arange(0, ROWS, ROW)[:, None] < tokens
+        g = gl.where(real, activate(w.to(gl.float32), DECAY), 0.0)
+    return floored(g)
+
+
+@gluon.jit
+def publish_parts(g: gl.tensor, tiles: Value) -> Value:
+    """The one or two of these tiles that then hold g's `split`."""
+    parts = split(g, gl.bfloat16)
+    if len(parts) > 1:
+        tiles[1].store(parts[1])
+    publish(tiles[0], parts[0])
+    return tiles[: len(parts)]
+
+
+@gluon.jit
+def start_sums(weights: gl.tensor, parts: Value) -> Value:
+    summing = multiply(weights, parts[0])
+    if len(parts) > 1:
+        summing = warpgroup_mma(weights, parts[1], summing, is_async=True)
+    return summing
+
+
+@gluon.jit
+def _sums(weights: Value, tile: Value, earlier: Value) -> Value:
+    sums: Value = ()
+    for i in gl.static_range(len(weights)):
+        if earlier is None:
+            sums += (multiply(weights[i], tile),)
+        else:
+            sums += (warpgroup_mma(weights[i], tile, earlier[i], is_async=True),)
+    return warpgroup_mma_wait(0, sums + weights)[: len(weights)]
+
+
+@gluon.jit
+def decay_sums(
+    tile: Value, tokens: gl.tensor, share: gl.tensor, triangles: Value, DECAY: gl.constexpr
+) -> Value:
+    """g, and for each triangle of ones its sum over those tokens less a `share` of the total.
+
+    The tile is overwritten, and the warps must meet before it is written again.
+    """
+    weights: Value = ()
+    for i in gl.static_range(len(triangles)):
+        weights += (left_operand(triangles[i] - share.to(gl.bfloat16), tile),)
+    g = tile.load(SQUARE).to(gl.float32)
+    if DECAY == "log":
+        sums = _sums(weights, tile, None)
+    else:
+        g = log_decay(g, tokens, DECAY)
+        high, low = split(g, gl.bfloat16)
+        publish(tile, low)
+        sums = _sums(weights, tile, None)
+        gl.thread_barrier()
+        publish(tile, high)
+        sums = _sums(weights, tile, sums)
+    return g, sums

@@ -1,0 +1,49 @@
+"""`_kernels.halving` for four warps, with a row for each token."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+
+from dplr_ops._kernels.halving import level_count, ones_where
+from dplr_ops._kernels.hopper.decay import start_sums
+from ops_common._gluon import ROWS, left_operand, publish
+from ops_common._recurrence.hopper.squares import COLUMN, ROW, SQUARE, masked
+from ops_common._tile import Value, exp, to_bfloat16
+
+LEVELS = gl.constexpr(level_count(ROWS.value))
+
+
+@gluon.jit
+def partings() -> gl.tensor:
+    """For each pair, the level that parts it, with the sign of j − i. It is ready for `turn`."""
+    differing = gl.arange(0, ROWS, ROW)[:, None] ^ gl.arange(0, ROWS, COLUMN)[None, :]
+    level = LEVELS + 127 - (differing.to(gl.float32).to(gl.int32, bitcast=True) >> 23)
+    level = level.to(gl.float32).to(gl.bfloat16)
+    return masked(level, "lt") - masked(level, "gt")
+
+
+@gluon.jit
+def is_later(level: gl.tensor) -> gl.tensor:
+    return (gl.arange(0, ROWS, ROW)[:, None] << level) & ROWS != 0
+
+
+@gluon.jit
+def turn(inward: gl.tensor, level: gl.tensor) -> gl.tensor:
+    """The last level's partings, now positive towards each row's middle at this one."""
+    return inward * gl.where(is_later(level) == is_later(level - 1), 1.0, -1.0).to(gl.bfloat16)
+
+
+@gluon.jit
+def decayed_factors(
+    P: Value, R: Value, factors: Value, parts: Value, inward: gl.tensor, level: gl.tensor
+) -> Value:
+    """Publish a level's P and R, from the tiles of q', k, a and b. Return the factor and both."""
+    weights = left_operand(ones_where(inward, "gt", level), P)
+    summing, later = start_sums(weights, parts), is_later(level)
+    p = gl.where(later, factors[0].load(SQUARE), factors[1].load(SQUARE))
+    r = gl.where(later, factors[2].load(SQUARE), factors[3].load(SQUARE))
+    factor = to_bfloat16(exp(warpgroup_mma_wait(0, [summing, weights])[0]))
+    p, r = p * factor, r * factor
+    P.store(p)
+    publish(R, r)
+    return factor, p, r

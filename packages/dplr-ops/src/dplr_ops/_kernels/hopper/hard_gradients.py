@@ -1,0 +1,123 @@
+"""`_kernels.hard_gradients` for up to 64 channels, within the fourteen tiles of `gradients`.
+
+XYᵀ is read as the transpose of YXᵀ, so three tiles hold the four matrices.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from dplr_ops._kernels.decay import grad_decay
+from dplr_ops._kernels.halving import ones_where
+from dplr_ops._kernels.hopper.decay import log_decay, publish_parts, start_sums
+from dplr_ops._kernels.hopper.halving import LEVELS, decayed_factors, is_later, partings, turn
+from ops_common._gluon import left_operand, multiply, publish, turned
+from ops_common._recurrence.hopper.squares import COLUMN, SQUARE, constant, diagonal, masked
+from ops_common._tile import Value, exp, to_bfloat16
+
+
+@gluon.jit
+def _from_state(
+    dg: gl.tensor, parts: Value, factors: Value, rows: Value, state: Value, LATER: gl.constexpr
+) -> Value:
+    """The gradients of two `factors`, and the new dg. The state's tile is overwritten."""
+    weights = left_operand(constant("lt" if LATER else "gt", 1.0), state)
+    summing = start_sums(weights, parts)
+    products = multiply(rows[0], turned(state)), multiply(rows[1], turned(state))
+    decay = exp(warpgroup_mma_wait(2, [summing, weights])[0])
+    first, second = warpgroup_mma_wait(0, products)
+    first, second = to_bfloat16(first * decay), to_bfloat16(second * decay)
+    gl.thread_barrier()
+    publish(state, factors[0].load(SQUARE) * first + factors[1].load(SQUARE) * second)
+    weights = left_operand(constant("gt" if LATER else "lt", 1.0), state)
+    adding = warpgroup_mma(weights, state, dg, is_async=True)
+    return first, second, warpgroup_mma_wait(0, [adding, weights])[0]
+
+
+@gluon.jit
+def _both_triangles(target: Value, below: Value, above: Value) -> gl.tensor:
+    """Store one pair's product below the diagonal and another's above it. Return the first's."""
+    products = multiply(below[0], turned(below[1])), multiply(above[0], turned(above[1]))
+    lower, upper = warpgroup_mma_wait(0, products)
+    target.store(masked(lower.to(gl.bfloat16), "gt") + masked(upper.to(gl.bfloat16), "lt"))
+    return diagonal(lower)[:, None]
+
+
+@gluon.jit
+def _gathered(first: Value, second: Value, pairs: gl.tensor, P: Value, R: Value) -> gl.tensor:
+    first = left_operand(first.load(SQUARE) * pairs, P)
+    summing = multiply(first, P)
+    second = left_operand(second.load(SQUARE) * pairs, R)
+    summing = warpgroup_mma(second, R, summing, is_async=True)
+    return to_bfloat16(warpgroup_mma_wait(0, [summing, first, second])[0])
+
+
+@gluon.jit
+def hard_gradients(
+    factors: Value,
+    values: Value,
+    states: Value,
+    spare: Value,
+    full: Value,
+    total: gl.tensor,
+    scale: gl.tensor,
+    tokens: gl.tensor,
+    DECAY: gl.constexpr,
+) -> None:
+    """Leave dq, dk, da, db and dw in the tiles of dO, V, Z, U and k. `total` is a column."""
+    w_tile, q, k, a, b = factors
+    d_out, z, v, u = values
+    state, h = states
+    early, YY = spare[1], spare[2]
+    mbarrier.wait(full.index(0), 0)
+    w = w_tile.load(SQUARE)
+    g = log_decay(w, tokens, DECAY)
+    early.store((q.load(SQUARE) * scale * exp(g.to(gl.float32))).to(gl.bfloat16))
+    parts = publish_parts(g, (w_tile, spare[0]))
+
+    mbarrier.wait(full.index(1), 0)
+    mbarrier.wait(full.index(2), 0)
+    through = gl.sum(state.load(SQUARE).to(gl.float32) * h.load(SQUARE) * exp(total), 1)
+    dg = gl.zeros(w.shape, gl.float32, SQUARE) + gl.convert_layout(through, COLUMN)[None, :]
+    dq, da, dg = _from_state(dg, parts, (early, a), (d_out, z), state, LATER=False)
+    dk, db, dg = _from_state(dg, parts, (k, b), (v, u), h, LATER=True)
+    gl.thread_barrier()
+    YX, XX = states
+    own_k = _both_triangles(YY, (d_out, v), (v, d_out)) * scale
+    own_b = _both_triangles(YX, (d_out, u), (v, z)) * scale
+    _both_triangles(XX, (z, u), (u, z))
+    gl.thread_barrier()
+
+    P, R, terms, to_middle = values
+    inward = partings()
+    for level in tl.range(1, LEVELS + 1, disable_licm=True):
+        inward, later = turn(inward, level), is_later(level)
+        factor = decayed_factors(P, R, (early, k, a, b), parts, inward, level)[0]
+        pairs = ones_where(inward, "eq", level)
+        dP, dR = _gathered(YY, YX, pairs, P, R), _gathered(turned(YX), XX, pairs, P, R)
+        to_middle.store(ones_where(inward, "gt", level))
+        publish(terms, P.load(SQUARE) * dP + R.load(SQUARE) * dR)
+        adding = warpgroup_mma(turned(to_middle), terms, dg, is_async=True)
+        dP, dR = dP * factor, dR * factor
+        later, earlier = later.to(gl.bfloat16), (~later).to(gl.bfloat16)
+        dq, dk = dq + dP * later, dk + dP * earlier
+        da, db = da + dR * later, db + dR * earlier
+        dg = warpgroup_mma_wait(0, [adding])
+
+    # From q' back to q, which also meets its own token's k and b.
+    gl.thread_barrier()
+    z.store(da)
+    v.store((dk + own_k * q.load(SQUARE)).to(gl.bfloat16))
+    u.store((db + own_b * q.load(SQUARE)).to(gl.bfloat16))
+    dg += dq.to(gl.float32) * early.load(SQUARE)
+    g = w_tile.load(SQUARE).to(gl.float32)
+    if DECAY != "log":
+        g += spare[0].load(SQUARE)
+    dq = dq * scale * exp(g) + own_k * k.load(SQUARE) + own_b * b.load(SQUARE)
+    d_out.store(dq.to(gl.bfloat16))
+    publish(k, grad_decay(dg, w, g, DECAY))

@@ -1,0 +1,180 @@
+"""One chunk of a scan, with `_kernels.steps`' equations and a `[K, V]` state.
+
+Names are the forward's: in reverse, the tiles Q and A hold k and b, and K and B hold q and a.
+Two programs share a processor only if all is done within the chunk's seven tiles:
+
+    K, B    are decayed in place
+    W       takes Ŝ
+    A       takes a hard chunk's Aak, then T's right-hand side
+    T       takes a hard chunk's Aqb, then U
+    Q       takes a hard chunk's Aqk or a mild one's S, then O
+
+A hard chunk is not centred, which changes only the sums' weights and the state's two factors.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from dplr_ops._kernels.hopper.decay import decay_sums, floored
+from ops_common._gluon import copy_in, copy_out, left_operand, multiply, publish, turned
+from ops_common._recurrence.hopper.squares import SQUARE, constant, masked
+from ops_common._tile import LOG2E, Value, exp
+
+TILES = gl.constexpr(7)
+W, K, A, B, T, V, Q = map(gl.constexpr, range(7))
+
+
+class Chunk(NamedTuple):
+    batch: gl.tensor
+    head: gl.tensor
+    column: gl.tensor
+    """The program's first value."""
+    slot: gl.tensor
+    start: gl.tensor
+    stop: gl.tensor
+    tiles: Value
+    first: gl.tensor
+    """Where its own lie among those."""
+    hard: gl.tensor
+    total: gl.tensor
+    """Its whole log decay, by row of the state."""
+
+
+@gluon.jit
+def _tile(x: Chunk, WHICH: Value) -> Value:
+    return x.tiles.index(x.first + WHICH)
+
+
+@gluon.jit
+def _matrix(x: Chunk, WHICH: gl.constexpr, TURNED: gl.constexpr) -> gl.tensor:
+    return (turned(_tile(x, WHICH)) if TURNED else _tile(x, WHICH)).load(SQUARE)
+
+
+@gluon.jit
+def _visible(x: gl.tensor, like: Value, STRICT: gl.constexpr, REVERSE: gl.constexpr) -> gl.tensor:
+    RELATION: gl.constexpr = ("l" if REVERSE else "g") + ("t" if STRICT else "e")
+    return left_operand(masked(x.to(gl.bfloat16), RELATION), like)
+
+
+@gluon.jit
+def start_step(
+    x: Chunk,
+    stored: Value,
+    scale: gl.tensor,
+    READS: gl.constexpr,
+    DECAY: gl.constexpr,
+    REVERSE: gl.constexpr,
+) -> Value:
+    """Decay the factors, and return the left operands: q̃, ã and T's two parts.
+
+    `stored` is the sources of Aak, Aqb and Aqk, and their barrier.
+    """
+    w = _tile(x, W)
+    a = _matrix(x, A, False)
+    q = _matrix(x, Q, False) if READS else a
+    high = _visible(_matrix(x, T, False), w, False, REVERSE)
+    low = _visible(_matrix(x, T, True), w, False, REVERSE)
+    if x.hard:
+        if DECAY == "log":
+            publish(w, floored(w.load(SQUARE)))
+        gl.thread_barrier()
+        sources, full = stored
+        mbarrier.expect(full, 3 * sources[0].block_type.nbytes)
+        copy_in(sources[0], full, _tile(x, A), x.batch, x.head, x.start, x.stop)
+        copy_in(sources[1], full, _tile(x, T), x.batch, x.head, x.start, x.stop)
+        copy_in(sources[2], full, _tile(x, Q), x.batch, x.head, x.start, x.stop)
+
+    triangles = constant("gt", 1.0), constant("lt", 1.0)
+    g, sums = decay_sums(w, x.stop - x.start, gl.where(x.hard, 0.0, 0.5), triangles, DECAY)
+    before, after = exp(sums[0]), exp(sums[1])
+    through = gl.exp2((sums[0] + g) * LOG2E) * scale
+    k, b = _matrix(x, K, False), _matrix(x, B, False)
+    _tile(x, K).store((k * (through if REVERSE else after)).to(gl.bfloat16))
+    _tile(x, B).store((b * (before if REVERSE else after)).to(gl.bfloat16))
+    q = left_operand(q * (after if REVERSE else through), w)
+    return q, left_operand(a * (after if REVERSE else before), w), high, low
+
+
+@gluon.jit
+def _scores(
+    x: Chunk,
+    q: gl.tensor,
+    a: gl.tensor,
+    stored: Value,
+    READS: gl.constexpr,
+    REVERSE: gl.constexpr,
+) -> Value:
+    """Aak, Aqb and Aqk. `stored` is the barrier and the phase that a hard chunk's come with."""
+    k = _tile(x, K)
+    if x.hard:
+        mbarrier.wait(stored[0], stored[1])
+        ak = left_operand(_matrix(x, A, REVERSE), k)
+        qb = left_operand(_matrix(x, T, REVERSE), k)
+        qk = left_operand(_matrix(x, Q, REVERSE), k)
+        gl.thread_barrier()
+    elif READS:
+        first, second = multiply(a, turned(k)), multiply(q, turned(_tile(x, B)))
+        products = warpgroup_mma_wait(0, [first, second, multiply(q, turned(k)), q, a])
+        ak = _visible(products[0], k, not REVERSE, REVERSE)
+        qb = _visible(products[1], k, REVERSE, REVERSE)
+        qk = _visible(products[2], k, False, REVERSE)
+    else:
+        ak = _visible(
+            warpgroup_mma_wait(0, [multiply(a, turned(k)), a])[0], k, not REVERSE, REVERSE
+        )
+        qb, qk = ak, ak
+    return ak, qb, qk
+
+
+@gluon.jit
+def finish_step(
+    state: gl.tensor,
+    x: Chunk,
+    left: Value,
+    stored: Value,
+    outputs: Value,
+    key: gl.tensor,
+    REVERSE: gl.constexpr,
+) -> gl.tensor:
+    """From what `start_step` left, once the warps have met."""
+    q, a, high, low = left
+    out, states, updates = outputs
+    centred, v, u, right = _tile(x, W), _tile(x, V), _tile(x, T), _tile(x, A)
+    kept = _tile(x, gl.where(x.hard, W, Q))
+    if states is not None:
+        kept.store(state.to(gl.bfloat16))
+    half = exp(gl.where(x.hard, 0.0, 0.5 * x.total))
+    state *= half[:, None]
+    publish(centred, state)
+    if states is not None:
+        copy_out(states, kept, x.slot, x.head, 0, key, x.column)
+    state *= exp(gl.where(x.hard, x.total, 0.0))[:, None]
+
+    ak, qb, qk = _scores(x, q, a, stored, out is not None, REVERSE)
+    recalling = warpgroup_mma(ak, v, multiply(a, centred), is_async=True)
+    writing = warpgroup_mma(turned(_tile(x, K)), v, state, is_async=True)
+    publish(right, warpgroup_mma_wait(1, [recalling, a, ak])[0])
+    solving = warpgroup_mma(high, right, multiply(low, right), is_async=True)
+    if out is not None:
+        reading = warpgroup_mma(qk, v, multiply(q, centred), is_async=True)
+    update = warpgroup_mma_wait(0 if out is None else 2, [solving, high, low])[0]
+    tma.store_wait(0)
+    publish(u, update)
+    if updates is not None:
+        copy_out(updates, u, x.batch, x.head, x.start, x.stop, x.column)
+
+    if out is not None:
+        reading = warpgroup_mma(qb, u, reading, is_async=True)
+    writing = warpgroup_mma(turned(_tile(x, B)), u, writing, is_async=True)
+    if out is not None:
+        publish(_tile(x, Q), warpgroup_mma_wait(1, [reading, q, qk, qb])[0])
+        copy_out(out, _tile(x, Q), x.batch, x.head, x.start, x.stop, x.column)
+    return warpgroup_mma_wait(0, [writing]) * half[:, None]

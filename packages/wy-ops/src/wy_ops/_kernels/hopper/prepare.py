@@ -1,0 +1,136 @@
+"""`_kernels.prepare` for unit keys. A program takes a chunk of a key head's value heads."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
+
+from ops_common._gluon import (
+    TILE,
+    copy_in,
+    copy_out,
+    make_barriers,
+    multiply,
+    publish,
+    source,
+    turned,
+)
+from ops_common._recurrence.chunks import chunk_at
+from ops_common._recurrence.hopper.inverse import invert, workspace
+from ops_common._recurrence.hopper.squares import COLUMN, ROW, allocate, diagonal, masked
+from ops_common._recurrence.inverse import dither_rows
+from ops_common._replay import launch
+from ops_common._tile import Value
+from wy_ops._kernels.hopper.vectors import (
+    BYTES,
+    CHUNK,
+    K,
+    allocate_vectors,
+    copy_vectors,
+    last_sum,
+    read_vector,
+    vector_source,
+    write_vector,
+)
+from wy_ops._kernels.operands import Operands
+from wy_ops._kernels.vectors import (
+    BETA,
+    KEY_NORM,
+    KEY_READ,
+    KEY_WRITE,
+    QUERY_NORM,
+    QUERY_READ,
+    G,
+    open_vectors,
+)
+
+
+@gluon.jit
+def _request_vectors(rows: Value, gates: Value, full: Value, member: Value, first: Value) -> None:
+    mbarrier.expect(full.index(member & 1), BYTES)
+    copy_vectors(rows, full.index(member & 1), gates.index(member & 1), first + member)
+
+
+@gluon.jit
+def _pairs(q: Value, k: Value, scale: gl.tensor, L2NORM: gl.constexpr) -> Value:
+    """scale QKᵀ and KKᵀ, of unit rows, and then scale rq and rk."""
+    scores, gram, own = warpgroup_mma_wait(
+        0, [multiply(q, turned(k)), multiply(k, turned(k)), multiply(q, turned(q))]
+    )
+    rq, rk = gl.full([CHUNK], scale, gl.float32, ROW), gl.full([CHUNK], 1.0, gl.float32, ROW)
+    if L2NORM:
+        rq, rk = rq * gl.rsqrt(diagonal(own) + 1e-6), gl.rsqrt(diagonal(gram) + 1e-6)
+    across = gl.convert_layout(rk, COLUMN)[None, :]
+    return scores * across * rq[:, None], gram * across, rq, rk
+
+
+@gluon.jit(do_not_specialize=["length", "heads", "group"])
+def _wy_prepare(
+    q: Value,
+    k: Value,
+    matrices: Value,
+    vector_rows: Value,
+    vectors: gl.tensor,
+    scale: gl.float32,
+    table: Value,
+    length: gl.tensor,
+    heads: gl.tensor,
+    group: gl.tensor,
+    L2NORM: gl.constexpr,
+) -> None:
+    first = gl.program_id(0) * group
+    slot, key_head = first // heads, first % heads // group
+    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    tiles = gl.allocate_shared_memory(k.dtype, [2, CHUNK, K], TILE)
+    gates, full = allocate_vectors(2), make_barriers(3, 1)
+    mbarrier.expect(full.index(2), 2 * k.block_type.nbytes)
+    copy_in(q, full.index(2), tiles.index(0), batch, key_head, start, stop)
+    copy_in(k, full.index(2), tiles.index(1), batch, key_head, start, stop)
+    _request_vectors(vector_rows, gates, full, 0, first)
+    mbarrier.wait(full.index(2), 0)
+    scores, gram, rq, rk = _pairs(tiles.index(0), tiles.index(1), scale, L2NORM)
+    tiles._keep_alive()
+    gl.thread_barrier()
+
+    room, score_tile, inverse_tile = workspace(), allocate(k.dtype), allocate(k.dtype)
+    for member in range(group):
+        head, stage = key_head * group + member, member & 1
+        if member + 1 < group:
+            _request_vectors(vector_rows, gates, full, member + 1, first)
+        mbarrier.wait(full.index(stage), member >> 1 & 1)
+        sums, beta = read_vector(gates, stage, G, ROW), read_vector(gates, stage, BETA, ROW)
+        own = open_vectors(vectors, slot, head, heads, CHUNK)
+        write_vector(own, QUERY_NORM, rq)
+        write_vector(own, KEY_NORM, rk)
+        write_vector(own, KEY_READ, gl.exp2(sums) * rk)
+        write_vector(own, QUERY_READ, gl.exp2(sums) * rq)
+        write_vector(own, KEY_WRITE, gl.exp2(last_sum(gates, stage) - sums) * rk)
+
+        decay = gl.exp2(sums[:, None] - read_vector(gates, stage, G, COLUMN)[None, :])
+        publish(score_tile, masked((scores * decay).to(k.dtype), "ge"))
+        copy_out(matrices, score_tile, slot, head, CHUNK, 2 * CHUNK, 0)
+        inverse = invert(gram * decay * (-beta * rk)[:, None], room)
+        tma.store_wait(0)
+        gl.thread_barrier()
+        publish(inverse_tile, dither_rows(inverse, gl.arange(0, CHUNK, ROW), k.dtype))
+        copy_out(matrices, inverse_tile, slot, head, 0, 2 * CHUNK, 0)
+    tma.store_wait(0)
+
+
+def prepare(x: Operands) -> None:
+    launch(
+        _wy_prepare,
+        (x.chunks.slots * x.k.shape[1],),
+        source(x.q, 64, 128),
+        source(x.k, 64, 128),
+        source(x.matrices, 64, 64),
+        vector_source(x.vectors),
+        x.vectors,
+        x.scale,
+        x.chunks.table,
+        x.chunks.length,
+        x.heads,
+        x.group,
+        L2NORM=x.folded,
+        num_warps=4,
+        maxnreg=168,
+    )
