@@ -89,6 +89,15 @@ def test_the_error_on_correlated_keys_is_against_float64(row, contender):
     assert 1e-4 < curves.at_cosine(row, contender, 0.9, "cpu")["error"] < 3e-3
 
 
+def test_the_slow_peers_compile_together_and_after_our_ops():
+    contenders = {"E1": "ab", "G1": "abc", "R1": "ab"}
+    assert command.groups(contenders) == [
+        [("E1", "a"), ("E1", "b")],
+        [("G1", "a"), ("R1", "a")],
+        [("G1", "b"), ("G1", "c"), ("R1", "b")],
+    ]
+
+
 def test_charts_leave_out_what_failed(tmp_path):
     lengths = [{"at": 2048, "training_ms": 1, "peak_mib": 2}, {"at": 8192, "failure": "no memory"}]
     good = {"forward_ms": [2, 1], "training_ms": [3, 4], "lengths": lengths}

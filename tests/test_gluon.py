@@ -4,6 +4,8 @@ import contextlib
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ops_common import _device
 from ops_common.testing._accuracy import TOLERANCES, cotangent, measure, relative_error, require
@@ -11,28 +13,42 @@ from ops_common.testing._offline import CARDS, compiling_for, defects
 from ops_common.testing._op import Op, plain_kernels
 
 EVA, GATED, RWKV = "eva_attention", "chunk_gated_delta_rule", "chunk_rwkv7"
-SCANS = ["_wy_scan"] * 5
-# The op, its type, key and value size, and the launches that are in Gluon.
+DPLR = "chunk_dplr_delta_rule"
+ALL_EVA = {"_eva_forward", "_eva_grad_q", "_eva_grad_kv"}
+ALL_GATED = {"_wy_prepare", "_wy_scan", "_wy_gradients"}
+ALL_DPLR = {"_dplr_prepare", "_dplr_levels", "_dplr_scan", "_dplr_gradients"}
+# The op, its type, key and value size, and the kernels that are in Gluon.
 CASES = [
-    (EVA, torch.bfloat16, 128, 128, ["_eva_forward", "_eva_grad_q"]),
-    (EVA, torch.float16, 72, 100, ["_eva_forward", "_eva_grad_q"]),
-    (EVA, torch.bfloat16, 64, 24, ["_eva_forward"]),
-    (GATED, torch.bfloat16, 128, 128, [*SCANS, "_wy_gradients"]),
-    (GATED, torch.bfloat16, 72, 100, [*SCANS, "_wy_gradients"]),
-    (GATED, torch.float16, 96, 192, SCANS),
-    (RWKV, torch.bfloat16, 64, 64, ["_dplr_gradients"]),
-    (RWKV, torch.bfloat16, 24, 40, ["_dplr_gradients"]),
+    (EVA, torch.bfloat16, 128, 128, ALL_EVA),
+    (EVA, torch.bfloat16, 100, 40, ALL_EVA),
+    (EVA, torch.float16, 72, 100, ALL_EVA - {"_eva_grad_kv"}),
+    (EVA, torch.bfloat16, 64, 24, {"_eva_forward"}),
+    (GATED, torch.bfloat16, 128, 128, ALL_GATED),
+    (GATED, torch.bfloat16, 72, 100, ALL_GATED),
+    (GATED, torch.float16, 96, 192, ALL_GATED - {"_wy_gradients"}),
+    (RWKV, torch.bfloat16, 64, 64, ALL_DPLR),
+    (DPLR, torch.bfloat16, 24, 40, ALL_DPLR),
+    (DPLR, torch.bfloat16, 48, 100, ALL_DPLR - {"_dplr_gradients"}),
+    (RWKV, torch.bfloat16, 128, 72, {"_dplr_gradients"}),
 ]
 EACH_CASE = pytest.mark.parametrize(("name", "dtype", "key", "value", "twins"), CASES)
 
 
 def example_of(op, packed, length, **sizes):
-    """For the gated rule, some heads forget within a segment and some β are small."""
+    """For the gated rule, some heads forget within a segment and some β are small.
+
+    Both kinds of DPLR chunk come in runs, as well as by turns.
+    """
     example = op.example(batch=1 if packed else 2, length=length, group=3, **sizes)
     if op.name == GATED:
         g, beta = example.arguments["g"], example.arguments["beta"]
         rates = torch.logspace(-2, 2, g.shape[2], device=op.device)
         example = example.replace(g=g * rates, beta=beta**3)
+    if op.name == DPLR:
+        example.arguments["gk"][:, length // 2 : length // 2 + 700].clamp_(min=-1)
+        example.arguments["gk"][:, : length // 4] *= 300
+    if op.name == EVA and length < 4096:
+        example = example.replace(window_size=96, chunk_size=8)
     return op.packed(example, 0, 3, 3, length - 141, length - 2) if packed else example
 
 
@@ -40,7 +56,7 @@ def in_gluon(op, example):
     with compiling_for(CARDS[2]) as kernels:
         op.run(example)
     assert defects(kernels, CARDS[2]) == []
-    return [kernel.name for kernel in kernels if kernel.src.fn.is_gluon()]
+    return {kernel.name for kernel in kernels if kernel.src.fn.is_gluon()}
 
 
 @pytest.mark.offline
@@ -48,9 +64,7 @@ def in_gluon(op, example):
 def test_chosen_on_hopper_under_the_release_that_ran_them(name, dtype, key, value, twins):
     op = Op(name, "triton", "cpu", dtype)
     example = example_of(op, True, 200, key=key, value=value)
-    # With no GPU to fill, two blocks of values are not cut, and so have no maps.
-    expected = twins[2:] if value > 128 else twins
-    assert in_gluon(op, example) == (expected if _device.runs_gluon() else [])
+    assert in_gluon(op, example) == (twins if _device.runs_gluon() else set())
 
 
 @pytest.mark.offline
@@ -65,7 +79,7 @@ def test_the_plain_kernels_take_the_other_calls(reason):
         rows = torch.nn.functional.pad(k.flatten(1), (0, 16))
         example = example.replace(k=rows[:, :-16].view_as(k))
     with plain_kernels() if reason == "override" else contextlib.nullcontext():
-        assert in_gluon(op, example) == []
+        assert in_gluon(op, example) == set()
 
 
 @pytest.mark.gpu
@@ -84,12 +98,15 @@ def test_both_twins_are_accurate_and_alike(name, dtype, key, value, twins, packe
         assert relative_error(x, plain[result]) < TOLERANCES[dtype][0], result
 
 
-@pytest.fixture(params=[(EVA, 128), (GATED, 128), (RWKV, 64)], ids=lambda x: x[0])
+@pytest.fixture(params=[(EVA, 128), (GATED, 128), (DPLR, 64)], ids=lambda x: x[0])
 def op(request):
     """The contract's examples are float32, and so reach no Gluon kernel. These do."""
     name, size = request.param
     op = Op(name, "triton", "cuda", torch.bfloat16)
     op.sizes = {"key": size, "value": size, "heads": 2}
+    if name == EVA:
+        make = op.example
+        op.example = lambda **sizes: make(**sizes).replace(window_size=96, chunk_size=8)
     return op
 
 
@@ -97,6 +114,34 @@ def op(request):
 @pytest.mark.parametrize("length", [1, 63, 64, 65, 129])
 def test_lengths_around_a_tile(op, length):
     op.check(op.example(batch=2, length=length))
+
+
+@pytest.mark.gpu
+@given(
+    chunk=st.sampled_from([8, 13, 16, 100, 256]),
+    per_window=st.integers(1, 5),
+    runs=st.lists(st.tuples(st.integers(0, 3), st.integers(1, 900)), min_size=1, max_size=4),
+    by_ids=st.booleans(),
+    group=st.sampled_from([1, 5]),
+)
+def test_eva_in_any_layout(chunk, per_window, runs, by_ids, group):
+    op = Op(EVA, "triton", "cuda", torch.bfloat16)
+    ids, lengths = torch.tensor([(9, 2 * chunk * per_window + 40), *runs], device="cuda").T
+    example = op.example(length=int(lengths.sum()), key=128, value=128, heads=2, group=group)
+    example = example.replace(window_size=chunk * per_window, chunk_size=chunk)
+    if by_ids:
+        example = example.replace(doc_ids=ids.repeat_interleave(lengths)[None])
+    else:
+        example = op.packed(example, 0, *lengths.cumsum(0).tolist())
+    require(measure(op.run(example), Op(EVA, "torch", "cuda", op.dtype).call, example, "cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_eva_agg_without_masks(dtype):
+    op, other = (Op("eva_agg", backend, "cuda", dtype) for backend in ("triton", "torch"))
+    example = op.example(length=4500, key=128, value=128, heads=2)
+    require(measure(op.run(example), other.call, example, "cuda"))
 
 
 def among_nans(x):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ops_common.testing._machine_code import lost_operands, unset_descriptors
+from ops_common.testing._machine_code import lost_operands, skipped_descriptors, unset_descriptors
 
 SET = "LDSM.16.M88.4 R8, [R2]"
 MULTIPLY = "HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24"
@@ -49,3 +49,21 @@ def test_a_descriptor_from_an_unset_register(lines):
 )
 def test_sound_descriptors(lines):
     assert unset_descriptors(listing(*lines, DESCRIBE)) == []
+
+
+def two_loops(guard="@P1 BRA 0x50", first="R2UR UR4, R8", second=OTHER):
+    code = [OTHER, guard, first, MULTIPLY, "@P0 BRA 0x20", second, MULTIPLY, "@P0 BRA 0x50"]
+    return "\n".join(f"/*{16 * i:04x}*/  {line} ;" for i, line in enumerate(code))
+
+
+def test_a_descriptor_from_a_skipped_loop():
+    assert skipped_descriptors(two_loops()) == ["reads UR4 at 60, which a skipped loop sets"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"guard": OTHER}, {"first": "UIADD3 UR4, UR4, 0x2, URZ"}, {"second": "R2UR UR4, R8"}],
+    ids=["never_skipped", "carried", "set_anew"],
+)
+def test_sound_pairs_of_loops(change):
+    assert skipped_descriptors(two_loops(**change)) == []

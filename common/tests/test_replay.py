@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ops_common._replay import launch, replay
+from ops_common._replay import compile_ahead, launch, replay
 
 pytestmark = pytest.mark.gpu
 
@@ -80,3 +80,27 @@ def test_no_tensor_is_kept(add):
     del a
     gc.collect()
     assert watcher() is None
+
+
+def test_what_is_compiled_ahead_does_not_run():
+    a, out = vector(), torch.zeros(256, device="cuda")
+
+    def run():
+        launch(_add, (1,), (a, a), out, 0, SIZE=128)
+        compile_ahead(lambda: launch(_add, (1,), (a, a), out, 1, SIZE=256))
+
+    replay(run, [a, out])
+    torch.testing.assert_close(out, torch.cat([3 * a[:128], 0 * a[128:]]))
+
+
+def test_views_from_the_middle_follow_their_tensors():
+    def double_halves(a, out):
+        def run():
+            for x, target in zip(a.chunk(2), out.chunk(2), strict=True):
+                launch(_add, (1,), (x, x), target, 0, SIZE=128)
+
+        replay(run, [a, out], middles=True)
+
+    for a, out in [(vector().view(4, 64), vector().view(4, 64)) for _ in range(2)]:
+        double_halves(a, out)
+        torch.testing.assert_close(out, 3 * a)

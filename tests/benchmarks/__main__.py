@@ -1,66 +1,31 @@
 """Time our ops and their peers on this GPU, with accuracy, peak memory and the hardware floor."""
 
 import argparse
-import contextlib
 import dataclasses
 import json
-import multiprocessing
 import sys
-import tempfile
-import time
-from multiprocessing.pool import AsyncResult
 from pathlib import Path
 from typing import Any
 
 import torch
 import triton
-from tqdm import tqdm
 
-from tests.benchmarks import charts, curves, dplr, eva, measure, wy
+from tests.benchmarks import charts, curves, dplr, eva, measure, schedule, wy
 from tests.benchmarks.rows import Contender, Row
 
 ROWS: dict[str, Any] = eva.ROWS | wy.ROWS | dplr.ROWS
 
-Key = tuple[str, str]
-Results = dict[Key, dict[str, Any]]
 
+def groups(contenders: dict[str, dict[str, Contender]]) -> list[list[tuple[str, str]]]:
+    """The rows and names that run together: as many as 16 cores and 80 GB have room for.
 
-def run(contenders: dict[str, dict[str, Contender]], timeout: float, with_curves: bool) -> Results:
-    """A contender that fails or stalls gets that as its result, and the rest go on."""
-    results: Results = {(row, name): {} for row in contenders for name in contenders[row]}
-    with contextlib.ExitStack() as stack:
-        workers, warming = {}, {}
-        for row, name in results:
-            cache = stack.enter_context(tempfile.TemporaryDirectory())
-            workers[row, name] = stack.enter_context(multiprocessing.get_context("spawn").Pool(1))
-            job = ROWS[row], contenders[row][name], cache
-            warming[row, name] = workers[row, name].apply_async(measure.warm_up, job)
-
-        def record(key: Key, job: AsyncResult[Any], seconds: float, result: dict[str, Any]) -> bool:
-            try:
-                result |= job.get(max(seconds, 0))
-            except Exception as error:
-                result["failure"] = repr(error)
-                workers[key].terminate()
-            return "failure" not in result
-
-        deadline = time.monotonic() + timeout
-        for key in tqdm(results, "compiling"):
-            record(key, warming[key], deadline - time.monotonic(), results[key])
-        for key in tqdm(results, "timing"):
-            if "failure" not in results[key]:
-                record(key, workers[key].apply_async(measure.time_prepared), timeout, results[key])
-        for key in tqdm([x for x in results if with_curves and x[0] in curves.ROWS], "curves"):
-            row, name = key
-            for curve, function, at in (
-                curves.points(ROWS[row]) if "peak_mib" in results[key] else ()
-            ):
-                point: dict[str, Any] = {"at": at}
-                results[key].setdefault(curve, []).append(point)
-                arguments = ROWS[row], contenders[row][name], at
-                if not record(key, workers[key].apply_async(function, arguments), timeout, point):
-                    break
-    return results
+    The delta rules' peers take minutes to compile, so they all do that at once, after our ops.
+    """
+    found: list[list[tuple[str, str]]] = [[], [], []]
+    for row, names in contenders.items():
+        for place, name in enumerate(names):
+            found[0 if row in eva.ROWS else 1 + (place > 0)].append((row, name))
+    return [group for group in found if group]
 
 
 def floor(row: Row, ceilings: dict[str, float]) -> dict[str, float]:
@@ -125,12 +90,8 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU, and PyTorch finds none")
 
-    results: Results = {}
-    # One package's rows at a time, or their processes would not fit in a GPU's memory.
-    for rows in (eva.ROWS, wy.ROWS, dplr.ROWS):
-        chosen = {row: contenders[row] for row in contenders if row in rows}
-        results |= run(chosen, args.timeout, with_curves=args.charts is not None)
     ceilings = measure.ceilings()
+    measure.free_memory()
     report: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
@@ -140,16 +101,29 @@ def main() -> int:
             row: {
                 "shape": dataclasses.asdict(ROWS[row]),
                 "floor": floor(ROWS[row], ceilings),
-                "results": {name: results[row, name] for name in contenders[row]},
+                "results": {name: {} for name in contenders[row]},
             }
             for row in args.rows
         },
     }
-    args.json.write_text(json.dumps(report, indent=1) + "\n")
+    results = []
+    for group in groups(contenders):
+        entries = [
+            schedule.Entry(
+                ROWS[row],
+                contenders[row][name],
+                swept=args.charts is not None and row in curves.ROWS,
+                result=report["rows"][row]["results"][name],
+            )
+            for row, name in group
+        ]
+        for _ in schedule.run(entries, args.timeout):
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
+        results += [x.result for x in entries]
     print(table(report))
     if args.charts:
         charts.draw(report["rows"], args.charts)
-    return int(any("failure" in result for result in results.values()))
+    return int(any("failure" in result for result in results))
 
 
 if __name__ == "__main__":

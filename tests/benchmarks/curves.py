@@ -12,21 +12,28 @@ from ops_common.testing._accuracy import relative_error, tensors
 from tests.benchmarks import measure
 from tests.benchmarks.rows import Contender
 
-ROWS = ("E1", "G1", "R1")
+# These have one sequence already, so that the peers need compile little more.
+ROWS = ("E1", "G2", "R3")
 LENGTHS = (2048, 8192, 32768, 131072, 327680)
 COSINES = (0, 0.5, 0.9, 0.99, 1)
 
 
 def at_length(row: Any, contender: Contender, length: int, device: str = "cuda") -> dict[str, Any]:
     """A forward and backward of one sequence."""
-    row = dataclasses.replace(row, batch=1, length=length)
+    row = dataclasses.replace(row, length=length)
     inputs, d_outs = row.make_inputs(device)
     call = contender(row, inputs)
     measure.step(call, d_outs)
     peak, time = measure.peak_mib(call, d_outs), measure.median(partial(measure.step, call, d_outs))
-    del inputs, d_outs, call
-    torch.cuda.empty_cache()
     return {"training_ms": time, "peak_mib": peak}
+
+
+def prime(row: Any, contender: Contender) -> None:
+    """Compile for the short lengths, while the other processes do too."""
+    for length in (x for x in LENGTHS if x < row.length):
+        short = dataclasses.replace(row, length=length)
+        inputs, d_outs = short.make_inputs("cuda")
+        measure.step(contender(short, inputs), d_outs)
 
 
 def correlated_keys(like: Tensor, cosine: float) -> Tensor:
@@ -39,18 +46,18 @@ def correlated_keys(like: Tensor, cosine: float) -> Tensor:
 def at_cosine(
     row: Any, contender: Contender, cosine: float, device: str = "cuda"
 ) -> dict[str, Any]:
-    """A delta rule's output error over 512 tokens, where each query is the key before it."""
-    row = dataclasses.replace(row, batch=1, length=512)
+    """A delta rule's error in the first 512 outputs, where each query is the key before it."""
     inputs = row.make_inputs(device)[0]
     inputs |= row.recalling(inputs, correlated_keys(inputs["k"], cosine))
-    out = row.checked_part(tensors(contender(row, inputs).run())[0])
-    wide = {name: row.checked_part(x).double() for name, x in inputs.items()}
+    out = row.checked_part(tensors(contender(row, inputs).run())[0])[:, :512]
+    wide = {name: row.checked_part(x)[:, :512].double() for name, x in inputs.items()}
     return {"error": relative_error(out, row.reference(wide).run())}
 
 
-def points(row: Any) -> list[tuple[str, Any, float]]:
-    """Each curve's name, function and argument. The likeliest to fail come last."""
-    cosines = COSINES if hasattr(row, "recalling") else ()
-    return [("cosines", at_cosine, x) for x in cosines] + [
-        ("lengths", at_length, x) for x in LENGTHS
-    ]
+# Each point's curve, function and argument.
+POINTS: list[tuple[str, Any, float]] = [("cosines", at_cosine, x) for x in COSINES]
+POINTS += [("lengths", at_length, x) for x in LENGTHS]
+
+
+def applies(curve: str, row: Any) -> bool:
+    return curve == "lengths" or hasattr(row, "recalling")

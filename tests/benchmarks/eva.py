@@ -148,7 +148,9 @@ def flex(row: Row, inputs: Tensors) -> Call:
         summary = (key < first // row.chunk) & (key >= start // row.chunk)
         return summary | ((token >= first) & (token >= start) & (token <= query))
 
-    blocks = create_block_mask(sees, None, None, row.length, keys.shape[2], q.device)
+    # Uncompiled, it would hold the whole mask: 114 GB at 327,680 tokens.
+    make_mask: Callable[..., Any] = torch.compile(create_block_mask, dynamic=False)
+    blocks = make_mask(sees, None, None, row.length, keys.shape[2], q.device)
     attend: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     leaves = {"q": q, "keys": keys, "values": values}
     return Call(lambda: attend(q, keys, values, block_mask=blocks), leaves)

@@ -1,5 +1,6 @@
 """One contender on one row, in a process of its own with empty compiler caches."""
 
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -72,13 +73,22 @@ def errors(row: Row, results: Tensors, inputs: Tensors, d_outs: list[Tensor]) ->
     return {n: relative_error(part(results[n]), x) for n, x in expected.items() if n in results}
 
 
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 _prepared: list[tuple[Row, Call, list[Tensor]]] = []
 
 
-def warm_up(row: Row, contender: Contender, cache: str) -> dict[str, Any]:
-    """Compile and check. All processes do this at once."""
-    for compiler in ("TRITON", "TORCHINDUCTOR", "TILELANG"):
-        os.environ[f"{compiler}_CACHE_DIR"] = cache
+def warm_up(row: Row, contender: Contender, caches: str) -> dict[str, Any]:
+    """Compile and check. All processes do this at once, each with caches of its own in `caches`.
+
+    They share TileLang's, which spares FlashQLA minutes when the `curves` change its shapes.
+    """
+    for compiler in ("TRITON", "TORCHINDUCTOR"):
+        os.environ[f"{compiler}_CACHE_DIR"] = f"{caches}/{os.getpid()}"
+    os.environ["TILELANG_CACHE_DIR"] = caches
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     inputs, d_outs = row.make_inputs("cuda")
     call = contender(row, inputs)
@@ -91,22 +101,23 @@ def warm_up(row: Row, contender: Contender, cache: str) -> dict[str, Any]:
     _prepared.append((row, call, d_outs))
     found = errors(row, results, inputs, d_outs)
     del results
-    torch.cuda.empty_cache()
+    free_memory()
     return {"first_call_s": first_call, "errors": found}
+
+
+def _times(call: Call, d_outs: list[Tensor]) -> dict[str, Any]:
+    forward, training = map(medians, parts(call, d_outs))
+    return {"forward_ms": forward, "training_ms": training}
 
 
 def time_prepared() -> dict[str, Any]:
     """Time what `warm_up` prepared. Only one process does this at a time."""
     row, call, d_outs = _prepared.pop()
-
-    def times() -> dict[str, Any]:
-        forward, training = map(medians, parts(call, d_outs))
-        return {"forward_ms": forward, "training_ms": training}
-
-    result: dict[str, Any] = {"peak_mib": peak_mib(call, d_outs), **times(), "variations": {}}
+    result = {"peak_mib": peak_mib(call, d_outs), **_times(call, d_outs), "variations": {}}
     for name, change in row.variations().items():
         with torch.no_grad():
             change(call.leaves)
-        result["variations"][name] = times()
-    torch.cuda.empty_cache()
+        result["variations"][name] = _times(call, d_outs)
+    del call, d_outs
+    free_memory()
     return result

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ops_common._recurrence import plan
-from ops_common.testing._accuracy import cotangent, measure, relative_error, require, tensors
+from ops_common.testing._accuracy import cotangent, measure, require, tensors
 from ops_common.testing._op import Op
 
 
@@ -169,11 +169,11 @@ def test_tensors_on_another_gpu(any_op):
 
 
 @pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "chunk_rwkv7"])
-def test_a_backward_in_two_halves(name, device, monkeypatch):
-    """Only the sums over the batch may differ from the whole's, in their last bits."""
+@pytest.mark.parametrize("sizes", [{"key": 24}, {"key": 64, "value": 64}], ids=["small", "64"])
+def test_a_backward_in_two_halves(name, sizes, device, monkeypatch):
     monkeypatch.setattr(plan, "_processors", lambda device: 1)
     op = Op(name, "triton", device, torch.bfloat16)
-    example = op.example(batch=4, length=70, key=24, group=4)
+    example = op.example(batch=4, length=70, group=4, **sizes)
     if "g" in example.arguments:
         rate, bias = torch.tensor([[-3.0] * 4, [0.5] * 4], device=device)
         example = example.replace(use_gate_in_kernel=True, A_log=rate, dt_bias=bias)
@@ -182,5 +182,5 @@ def test_a_backward_in_two_halves(name, device, monkeypatch):
     assert plan.worth_halving(example.arguments["k"], example.arguments["v"])
     halved = op.run(example)
     require(measure(halved, op.reference, example))
-    for result, x in halved.items():
-        assert relative_error(x, whole[result]) <= (1e-6 if x.dim() == 1 else 0), result
+    for result in halved, op.run(example):
+        torch.testing.assert_close(result, whole, rtol=0, atol=0)

@@ -31,7 +31,7 @@ def promote(*operands: Tensor) -> list[Tensor]:
     if operands[0].shape[-1] < 16:
         # Keys this short cannot help being correlated, and 16 bits then miss the accuracy bounds.
         dtype = accumulator(dtype)
-    return distinct(*(x.to(dtype) for x in operands))
+    return distinct(*(x if x.dtype == dtype else x.to(dtype) for x in operands))
 
 
 def distinct(*tensors: Any) -> list[Any]:

@@ -11,6 +11,7 @@ import contextlib
 import contextvars
 import copy
 import functools
+import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -25,6 +26,9 @@ from ops_common._configs import overridden
 from ops_common._device import interpreting
 from ops_common._memo import layouts
 
+# A function of the stream, these handles and then the kernel's arguments.
+_Built = tuple[Callable[..., None], list[Any]]
+
 
 class _Launch(NamedTuple):
     kernel: Any
@@ -32,15 +36,20 @@ class _Launch(NamedTuple):
     args: tuple[Any, ...]
     named: dict[str, Any]
 
-    def build(self) -> Callable[..., None] | None:
-        """A function of the stream and the `values`. Compiling for an absent card gives none."""
+    def build(self) -> _Built | None:
+        """Compiling for an absent card gives none."""
         compiled = self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.named)
         if compiled is None:
             return None
         start = functools.partial(compiled.run, *(*self.grid, 1, 1)[:3])
         # The three Nones leave out Triton's launch hooks, which cost microseconds when unused.
-        handles = compiled.function, compiled.packed_metadata, None, None, None
-        return lambda stream, values: start(stream, *handles, *values)
+        return start, [compiled.function, compiled.packed_metadata, None, None, None]
+
+    @property
+    def variant(self) -> Hashable:
+        """Launches that differ in this are different kernels."""
+        constants = (value for name, value in self.named.items() if name.isupper())
+        return self.kernel, *constants, *(value is None for value in self.values)
 
     @property
     def values(self) -> list[Any]:
@@ -63,20 +72,28 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None
         log.append(_Launch(kernel, grid, args, named))
 
 
+def compile_ahead(run: Callable[[], None]) -> None:
+    """In a sequence being recorded, also compile what `run` launches, for a later sequence."""
+    if (log := _log.get()) is not None:
+        kept = len(log)
+        run()
+        log[kept:] = [x._replace(grid=(0,)) for x in log[kept:]]
+
+
 _met: set[Hashable] = set()
 
 
-def _build(log: list[_Launch], types: Hashable) -> list[Callable[..., None] | None]:
+def _build(log: list[_Launch], types: Hashable) -> list[_Built | None]:
     """In threads if the tensors' types or the kernels' constants are new: it will then compile."""
-    constants = (value for x in log for name, value in x.named.items() if name.isupper())
-    if (variant := (types, *(x.kernel for x in log), *constants)) not in _met:
-        _met.add(variant)
+    distinct = {x.variant: x for x in log}
+    if (variants := (types, *distinct)) not in _met:
+        _met.add(variants)
         device = (driver.active.get_current_device(),)
         threads = ThreadPoolExecutor(initializer=driver.active.set_current_device, initargs=device)
         # In threads, Triton's changes to the warning filters would outlive it. A Python that is
         # shutting down starts no threads, and some releases cannot parse source in two at once.
         with contextlib.suppress(RuntimeError, SystemError), warnings.catch_warnings(), threads:
-            return list(threads.map(_Launch.build, log))
+            list(threads.map(_Launch.build, distinct.values()))
     return [x.build() for x in log]
 
 
@@ -92,7 +109,7 @@ class _Recording:
         self.lock = threading.Lock()
         self.addresses: list[int] = []
         self.stream: Callable[[], int] = int
-        self.launches: list[tuple[Callable[..., None], list[Any]]] = []
+        self.launches: list[_Built] = []
 
     def detached(self, x: Any) -> Any:
         """An argument with its tensors replaced by their places in `addresses`."""
@@ -113,16 +130,17 @@ class _Recording:
         device = driver.active.get_current_device()
         self.stream = functools.partial(driver.active.get_current_stream, device)
         self.launches = [
-            (repeat, [self.detached(value) for value in x.values])
-            for x, repeat in zip(log, _build(log, types), strict=True)
-            if repeat and all(x.grid)
+            (built[0], [*built[1], *map(self.detached, x.values)])
+            for x, built in zip(log, _build(log, types), strict=True)
+            if built and all(x.grid)
         ]
 
 
 class Repeater:
     """`replay` for a caller that keeps one of these for each set of layouts and settings."""
 
-    def __init__(self) -> None:
+    def __init__(self, middles: bool = False) -> None:
+        self._middles = middles
         self._recordings: dict[Hashable, _Recording] = collections.defaultdict(_Recording)
 
     def __call__(self, run: Callable[[], None], tensors: Sequence[Tensor | None]) -> None:
@@ -130,26 +148,38 @@ class Repeater:
             run()
             return
         addresses = [x.data_ptr() for x in tensors if x is not None]
-        twins = map(addresses.index, addresses)
-        recording = self._recordings[(*twins, *[address & 15 for address in addresses])]
+        if self._middles:
+            rows = (x for x in tensors if x is not None and x.dim() > 1)
+            addresses += [x.data_ptr() + x.shape[0] // 2 * x.stride(0) * x.itemsize for x in rows]
+        # Tensors that share an address, or are not aligned, need recordings of their own.
+        key: Hashable = None
+        if len(set(addresses)) < len(addresses) or math.gcd(16, *addresses) < 16:
+            key = *map(addresses.index, addresses), *[address & 15 for address in addresses]
+        recording = self._recordings[key]
         with recording.lock:
             recording.addresses[:] = addresses
             if not recording.launches:
                 recording.record(run, tuple(None if x is None else x.dtype for x in tensors))
             stream = recording.stream()
             for repeat, values in recording.launches:
-                repeat(stream, values)
+                repeat(stream, *values)
 
 
 @functools.lru_cache(maxsize=256)
-def _repeater(key: Hashable) -> Repeater:
-    return Repeater()
+def _repeater(key: Hashable, middles: bool) -> Repeater:
+    return Repeater(middles)
 
 
-def replay(run: Callable[[], None], tensors: Sequence[Tensor | None], *settings: Hashable) -> None:
+def replay(
+    run: Callable[[], None],
+    tensors: Sequence[Tensor | None],
+    *settings: Hashable,
+    middles: bool = False,
+) -> None:
     """`run()`, which may only `launch` kernels on views that start where these `tensors` do.
 
-    What it launches must follow from the tensors' layouts and the `settings`.
+    What it launches must follow from the tensors' layouts and the `settings`. With `middles`,
+    a view may also start halfway along a tensor's first axis.
     """
     precision = torch.backends.cuda.matmul.fp32_precision
-    _repeater((run.__code__, precision, *settings, *layouts(tensors)))(run, tensors)
+    _repeater((run.__code__, precision, *settings, *layouts(tensors)), middles)(run, tensors)

@@ -61,16 +61,17 @@ _Call = TypeVar("_Call", bound=Call)
 
 
 def run_steps(
-    make: Callable[[], _Call],
+    make: Callable[[int | None], _Call],
     steps: tuple[Callable[[_Call], None], Callable[[_Call], None]],
     chained: tuple[Tensor, Tensor, bool],
     relay: Relay | None,
     tensors: Sequence[Tensor | None],
     *settings: Hashable,
+    pieces: int = 1,
 ) -> None:
     """`replay` the launches up to step 1 of `segments`, its chain, and those from step 3 on.
 
-    `chained` are the arguments of `Cuts.chain`.
+    `make` is told which of two `pieces` is next, or None. `chained` go to `Cuts.chain`.
     """
     before, after = steps
 
@@ -80,24 +81,25 @@ def run_steps(
         after(x)
 
     def whole() -> None:
-        before(x := make())
-        finish(x)
+        for half in (0, 1) if pieces > 1 else (None,):
+            before(x := make(half))
+            finish(x)
 
     settings = before.__code__, *settings
     if relay is None:
-        replay(whole, tensors, *settings)
+        replay(whole, tensors, *settings, middles=pieces > 1)
         return
     crossing = Crossing(relay, *chained)
 
-    def first_half() -> None:
-        before(x := make())
+    def sending() -> None:
+        before(x := make(None))
         crossing.send(x.cuts)
 
-    def second_half() -> None:
-        crossing.receive((x := make()).cuts)
+    def receiving() -> None:
+        crossing.receive((x := make(None)).cuts)
         finish(x)
 
     tensors = [*tensors, relay.bounds, crossing.own, crossing.everyones]
-    replay(first_half, tensors, *settings)
+    replay(sending, tensors, *settings)
     crossing.gather()
-    replay(second_half, tensors, relay.group.rank(), *settings)
+    replay(receiving, tensors, relay.group.rank(), *settings)

@@ -54,21 +54,29 @@ def most_segments(batch: int, programs: int, device: torch.device) -> int:
     return processors // programs if 0 < 2 * batch * programs < processors else 1
 
 
+def _rounds(segments: int) -> int:
+    """Where few segments fill the GPU, there are twice as many, which it takes in two rounds.
+
+    A map takes as long as its segment, also when most heads forget and leave the GPU idle.
+    """
+    return 2 if 2 < segments < 8 else 1
+
+
 def plan_split(
     batch: int, length: int, programs: int, chunk: int, device: torch.device, sharded: bool = False
 ) -> Split:
     """`programs` is how many one sequence's scan has."""
-    span = cdiv(cdiv(length, most_segments(batch, programs, device)), chunk) * chunk
-    span = max(span, SHORTEST_SPAN)
-    # Two segments take as long as one, unless a shard must be mapped anyway.
-    uncut = min(max(span if sharded else 2 * span, LONGEST_UNCUT), length)
+    rounds = _rounds(segments := most_segments(batch, programs, device))
+    span = max(cdiv(cdiv(length, rounds * segments), chunk) * chunk, SHORTEST_SPAN)
+    # Two processors take as long as one, unless a shard must be mapped anyway.
+    uncut = min(max(span if sharded else 2 * rounds * span, LONGEST_UNCUT), length)
     return Split(span, uncut, (length - 1) // span if length > uncut else 0)
 
 
 def cut_capacity(batch: int, length: int, programs: int, device: torch.device) -> int:
     """At least `batch * plan_split(...).cuts`, by arithmetic that needs no guard on the length."""
-    most = most_segments(batch, programs, device) - 1
-    return batch * torch.sym_min(most, length // SHORTEST_SPAN)
+    segments = most_segments(batch, programs, device)
+    return batch * torch.sym_min(_rounds(segments) * segments - 1, length // SHORTEST_SPAN)
 
 
 class Plan(NamedTuple):

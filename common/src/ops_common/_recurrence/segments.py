@@ -12,6 +12,7 @@ Gradients of states flow back through the same M, transposed. All states here ar
 In one rank's shard, the `bounds` of `relay` say which sequences have segments on other ranks.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import triton
@@ -131,14 +132,14 @@ def add_mapped(
     PRECISION: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
-    """`state + source @ matrix`, for 16 rows of the source."""
+    """`state + source @ matrix`, for as many rows of the source as the state has."""
     K: tl.constexpr = state.shape[1]
     for inner in tl.range(0, matrix.width, INNER, num_stages=1):
         if TRANSPOSED:
             part = load_tile(matrix, 0, matrix.width, K, INNER, column=inner).T
         else:
             part = load_tile(matrix, inner, matrix.width, INNER, K)
-        before = load_tile(source, row, row + 16, 16, INNER, column=inner)
+        before = load_tile(source, row, row + state.shape[0], state.shape[0], INNER, column=inner)
         state = tl.dot(before, part, state, input_precision=PRECISION)
     return state
 
@@ -167,12 +168,13 @@ def _chain(
     cuts: tl.tensor,
     heads: tl.tensor,
     CHUNK: tl.constexpr,
+    ROWS: tl.constexpr,
     K: tl.constexpr,
     INNER: tl.constexpr,
     PRECISION: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
-    head, row = tl.program_id(0) % heads, 16 * tl.program_id(1)
+    head, row = tl.program_id(0) % heads, ROWS * tl.program_id(1)
     second = segment_at(
         tl.program_id(0) // heads, offsets, bounds, length, sequences, span, uncut, cuts, CHUNK,
         AFTER_CUT=True,
@@ -185,11 +187,11 @@ def _chain(
         cut = tl.where(index < second.later - 1, opening + 1, second.closing)
         source = open_rows(carried, cut if REVERSE else opening, head)
         target = open_rows(carried, opening if REVERSE else cut, head)
-        state = load_tile(target, row, row + 16, 16, K)
+        state = load_tile(target, row, row + ROWS, ROWS, K)
         state = add_mapped(
             state, source, row, open_rows(maps, cut, head), INNER, PRECISION, REVERSE
         )
-        store_tile(target, row, row + 16, state)
+        store_tile(target, row, row + ROWS, state)
         tl.debug_barrier()  # other threads read it in the next step
 
 
@@ -215,12 +217,14 @@ class Cuts(NamedTuple):
     def chain(self, carried: Tensor, maps: Tensor, reverse: bool) -> None:
         """Step 2, in place: from each segment's N in `carried [cuts, H, V, K]` to true states."""
         heads, rows, width = carried.shape[1:]
+        held = math.gcd(rows, 32)
         launch(
             _chain,
-            (self.indices * heads, cdiv(rows, 16)),
+            (self.indices * heads, cdiv(rows, held)),
             pointer_operand(carried),
             pointer_operand(maps),
             **self.arguments(heads),
+            ROWS=held,
             **map_settings(width),
             REVERSE=reverse,
         )

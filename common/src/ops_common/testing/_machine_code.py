@@ -1,8 +1,9 @@
 """Finding known faults of ptxas 12.8 in a kernel compiled for Hopper, with no GPU.
 
-Both concern the matrix instruction HGMMA, and give wrong results or illegal accesses.
+All concern the matrix instruction HGMMA, and give wrong results or illegal accesses.
 """
 
+import itertools
 import re
 import subprocess
 import tempfile
@@ -81,6 +82,45 @@ def unset_descriptors(listing: str) -> list[str]:
     return faults
 
 
+def _first_uses(code: list[tuple[int, str]]) -> tuple[dict[int, int], set[int]]:
+    """The uniform registers that are read before any write, each with its address, and the rest."""
+    read: dict[int, int] = {}
+    written: set[int] = set()
+    for address, text in code:
+        target = re.match(r"(\S+) (?:U?P\w, )?UR(\d+)(.*)", text)
+        for register in map(int, re.findall(r"UR(\d+)", target[3] if target else text)):
+            if register not in written:
+                read.setdefault(register, address)
+        if target:
+            count = 2 if re.search(r"\.64|\.WIDE", target[1]) else 1
+            written |= {int(target[2]) + i for i in range(count)} - set(read)
+    return read, written
+
+
+def skipped_descriptors(listing: str) -> list[str]:
+    """Each descriptor that a loop sets, and the next loop reads, though the first may be skipped.
+
+    ptxas may do that where both multiply one tile, whose address is known only at run time.
+    """
+    code = [(int(address, 16), text) for address, text in _LINE.findall(listing)]
+    jumps = [
+        (address, int(target[1], 16))
+        for i, (address, text) in enumerate(code)
+        if (target := re.search(r"BRA.*(0x\w+)", text))
+        and not any("SYNCS.PHASECHK" in x for _, x in code[i - 2 : i])
+    ]
+    loops = sorted((end, start) for end, start in jumps if start < end)
+    faults = []
+    for (end, start), (last, following) in itertools.pairwise(loops):
+        if any(address < start and end < target <= following for address, target in jumps):
+            body = [x for x in code if start <= x[0] < end]
+            used = {int(x) for _, text in body for x in re.findall(r"gdesc\[UR(\d+)", text)}
+            read = _first_uses([x for x in code if end < x[0] < last])[0]
+            stale = sorted(used & _first_uses(body)[1] & set(read))
+            faults += [f"reads UR{x} at {read[x]:x}, which a skipped loop sets" for x in stale]
+    return faults
+
+
 def miscompiled(kernel: Any) -> list[str]:
     """What a compiled kernel has of these faults."""
     import triton
@@ -92,4 +132,4 @@ def miscompiled(kernel: Any) -> list[str]:
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
         listing = subprocess.check_output(command, text=True)
-    return lost_operands(listing) + unset_descriptors(listing)
+    return lost_operands(listing) + unset_descriptors(listing) + skipped_descriptors(listing)

@@ -35,6 +35,7 @@ _HOPPER = {
         Config(128, 64, 4, 1, True, gluon=True),
         # The inverse is bound by latency, and 128 registers let four programs share a processor.
         invert=Config(16, 64, 4, 1, True, registers=128, gluon=True),
+        levels=Config(16, 64, 4, 1, gluon=True),
         fused_scan=Config(64, 16, 4, 2, True, gluon=True),
         hard_gradients=Config(128, 32, 4, 1, gluon=True),
         float16_gradients=Config(64, 64, 4, 1),

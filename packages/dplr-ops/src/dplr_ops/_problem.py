@@ -36,7 +36,7 @@ class Kept(NamedTuple):
     totals: Tensor
     """`[slots, H, 1, K]`: each chunk's whole log decay."""
     hard: Tensor
-    """`[slots, H]`: 1 for the chunks that `_kernels.levels` describes."""
+    """`[slots, H]`: non-zero for the chunks that `_kernels.levels` describes."""
     inverses: Tensor
     """`[B, H, T, chunk]`: T."""
     states: Tensor

@@ -15,19 +15,20 @@ def _entry(
     grad_summaries: Config | None = None,
     descriptors: bool = False,
 ) -> dict[str, Config]:
+    plain = dataclasses.replace(grad_kv, gluon=False)
     attention = {
         "eva.forward": forward,
         "eva.grad_q": grad_q,
         "eva.grad_kv": grad_kv,
-        "eva.grad_summaries": grad_summaries or grad_kv,
+        "eva.grad_summaries": grad_summaries or plain,
         # All four use this with dense masks, whose tiles need shared memory and registers too.
-        "eva.dense_masks": grad_kv,
+        "eva.dense_masks": plain,
     }
     return {
         **{name: dataclasses.replace(c, descriptors=descriptors) for name, c in attention.items()},
         # These two stream no tiles, and `eva.pool` counts its resident rows in chunks.
         "eva.pool": Config(16, 16, 4, 4 if descriptors else 2),
-        "eva.grad_pool": dataclasses.replace(grad_kv, stages=1),
+        "eva.grad_pool": dataclasses.replace(plain, stages=1),
     }
 
 
@@ -48,7 +49,7 @@ _HOPPER = {
     (2, 128): _entry(
         Config(128, 128, 8, 3, gluon=True),
         Config(128, 64, 8, 3, gluon=True),
-        Config(64, 64, 4, 2),
+        Config(64, 64, 4, 2, gluon=True),
         Config(128, 64, 8, 3),
         descriptors=True,
     ),

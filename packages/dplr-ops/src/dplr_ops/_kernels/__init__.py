@@ -14,7 +14,7 @@ from dplr_ops._kernels.step import step as step
 from dplr_ops._problem import DeltaRule, Kept
 from ops_common._launch import aligned, staged
 from ops_common._recurrence.call import by_head, contiguous, run_steps, values_first
-from ops_common._recurrence.halves import in_halves
+from ops_common._recurrence.halves import count_pieces, half_of, room_for
 from ops_common._recurrence.plan import plan_scan
 from ops_common._recurrence.relay import Relay
 
@@ -46,7 +46,7 @@ def delta_rule(
 
     with staged(out) as buffers:
         run_steps(
-            lambda: Operands(p, kept, scores, relay),
+            lambda half: Operands(p, kept, scores, relay, half),
             (before, after),
             (kept.carried, kept.maps, False),
             relay,
@@ -56,7 +56,6 @@ def delta_rule(
         )
 
 
-@in_halves
 def delta_rule_backward(
     given: DeltaRule,
     tensors: list[Tensor],
@@ -67,40 +66,49 @@ def delta_rule_backward(
 ) -> None:
     p, kept = _readable(given), Kept(*tensors)
     d_out, d_final, d_initial = aligned(d_out), contiguous(d_final), grads[6]
-    d_carried = torch.empty_like(kept.carried)
+    d_carried, pieces = torch.empty_like(kept.carried), count_pieces(p, relay)
+    # The scores are done with before dq, dk and da are written, and so borrow their memory.
+    borrowed = p.k.shape[3] >= kept.inverses.shape[3]
+    rooms = [] if borrowed else [room_for(kept.inverses, pieces) for _ in range(3)]
+    # Z waits in db's, if no chunk's db is written before all of its Z has been read.
+    in_place = p.k.shape[3] == p.v.shape[3] and reads_before_writing(p, d_out)
+    d_states, z = (
+        room_for(kept.states, pieces),
+        None if in_place else room_for(kept.updates, pieces),
+    )
 
-    def way() -> Direction:
-        return Direction(by_head(d_out)[0], values_first(d_final, p.v_first), d_carried, True)
+    def make(half: int | None) -> Operands:
+        like = half_of(kept.inverses, half)
+        scores = rooms or [
+            half_of(buffers[i], half).as_strided(like.shape, like.stride()) for i in (0, 1, 3)
+        ]
+        return Operands(p, kept, scores, relay, half)
+
+    def way(x: Operands) -> Direction:
+        given = values_first(x.own(d_final), p.v_first)
+        return Direction(by_head(x.own(d_out))[0], given, d_carried, reverse=True)
 
     def before(x: Operands) -> None:
         if not x.fused:
             prepare(x, forward=False)
         prepare_hard(x, forward=False)
-        map_segments(x, way())
+        map_segments(x, way(x))
 
     def after(x: Operands) -> None:
-        do, dq, dk, dv, *rest = by_head(d_out, *buffers)
-        scan(x, way(), dv, values_first(d_initial, p.v_first), backward)
-        gradients(x, do, backward, [dq, dk, *rest])
-        x.chunks.clear_tail(dq, dk, dv, *rest)
+        do, dq, dk, dv, da, db, dw = by_head(*map(x.own, (d_out, *buffers)))
+        backward = Scanned(d_states, db if z is None else z)
+        scan(x, way(x), dv, values_first(x.own(d_initial), p.v_first), backward)
+        gradients(x, do, backward, [dq, dk, da, db, dw])
+        x.chunks.clear_tail(dq, dk, dv, da, db, dw)
 
     with staged(*grads[:6]) as buffers:
-        # The scores are done with before dq, dk and da are written, and so borrow their memory.
-        like = kept.inverses
-        fits = p.k.shape[3] >= like.shape[3]
-        room = [buffers[i] if fits else torch.empty_like(like) for i in (0, 1, 3)]
-        # Z can wait in db's, if no chunk's db is written before all of its Z has been read.
-        in_place = p.k.shape[3] == p.v.shape[3] and reads_before_writing(p, d_out)
-        updates = by_head(buffers[4])[0] if in_place else torch.empty_like(kept.updates)
-        backward = Scanned(torch.empty_like(kept.states), updates)
         run_steps(
-            lambda: Operands(
-                p, kept, [t.as_strided(like.shape, like.stride()) for t in room], relay
-            ),
+            make,
             (before, after),
             (d_carried, kept.maps, True),
             relay,
-            [*p[:8], d_out, d_final, d_initial, *buffers, *kept, *backward, d_carried, *room],
+            [*p[:8], d_out, d_final, d_initial, *buffers, *kept, d_states, z, d_carried, *rooms],
             *p[8:],
             plan_scan(p.k, p.v).split,
+            pieces=pieces,
         )

@@ -86,12 +86,14 @@ def pinned_zeros(parted: tl.tensor, parts: Value, DTYPE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def own_items(hard: tl.tensor, items: tl.tensor, group: tl.tensor) -> Value:
-    """The range of (slot, head) pairs that a program goes through: none, if all are mild.
+def own_items(
+    hard: tl.tensor, items: tl.tensor, group: tl.tensor, lanes: tl.tensor, least: Value
+) -> Value:
+    """The range of (slot, head) pairs that a program goes through, if any has the `least` verdict.
 
-    A program has up to 32, since even one that exits at once takes time to start.
+    A program has up to 32, which `lanes` counts, since even one that exits at once takes time.
     """
     first = tl.program_id(0) * group
     end = tl.minimum(first + group, items)
-    index = first + tl.arange(0, 32)
-    return first, tl.where(tl.max(tl.load(hard + index, mask=index < end, other=0)) > 0, end, first)
+    verdicts = tl.load(hard + first + lanes, mask=first + lanes < end, other=0)
+    return first, tl.where(tl.max(verdicts, 0) >= least, end, first)

@@ -181,7 +181,7 @@ def _dplr_hard_gradients(
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    begin, end = own_items(hard, items, group)
+    begin, end = own_items(hard, items, group, tl.arange(0, 32), 1)
     column, scale = tl.program_id(1) * COLUMNS, tl.cast(scale, tl.float32)
     for item in tl.range(begin, end, num_stages=1, disable_licm=True):
         if tl.load(hard + item) != 0:

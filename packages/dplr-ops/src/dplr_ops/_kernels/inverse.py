@@ -14,6 +14,8 @@ from ops_common._tile import to_bfloat16
 
 # With entries of a or b beyond this, what underflows in a float16 inverse could matter.
 LARGEST_ENTRY = tl.constexpr(40.0)
+# The verdict on a hard chunk that the Gluon twin of `levels` could not invert.
+BEYOND_FLOAT16 = tl.constexpr(2)
 
 
 @triton.jit

@@ -8,7 +8,14 @@ import triton.language as tl
 
 from dplr_ops._kernels.decay import log_decay, split, token_sums, wide_operand, wide_ranged
 from dplr_ops._kernels.halving import level_at, level_count, own_items, partings, pinned_zeros
-from dplr_ops._kernels.inverse import LARGEST_ENTRY, entry_sizes, invert, overflowed, pack_inverse
+from dplr_ops._kernels.inverse import (
+    BEYOND_FLOAT16,
+    LARGEST_ENTRY,
+    entry_sizes,
+    invert,
+    overflowed,
+    pack_inverse,
+)
 from dplr_ops._kernels.operands import Operands
 from dplr_ops._kernels.triangles import lag
 from ops_common._recurrence.chunks import chunk_at
@@ -62,7 +69,7 @@ def _matrices(
     return Aqk, Aqb, tl.where(apart < 0, mixed, 0.0).to(DTYPE).T, Aab, tl.max(largest)
 
 
-@triton.jit(do_not_specialize=["length", "heads", "items", "group", "forward"])
+@triton.jit(do_not_specialize=["length", "heads", "items", "group", "forward", "least"])
 def _dplr_levels(
     q: Value,
     k: Value,
@@ -82,6 +89,7 @@ def _dplr_levels(
     items: tl.tensor,
     group: tl.tensor,
     forward: tl.tensor,
+    least: tl.tensor,
     CHUNK: tl.constexpr,
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -89,10 +97,10 @@ def _dplr_levels(
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    first, end = own_items(hard, items, group)
+    first, end = own_items(hard, items, group, tl.arange(0, 32), least)
     scale = tl.cast(scale, tl.float32)
     for item in tl.range(first, end, num_stages=1, disable_licm=True):
-        if tl.load(hard + item) != 0:
+        if tl.load(hard + item) >= least:
             batch, start, stop = chunk_at(item // heads, table, length, CHUNK)
             head = item % heads
             rows = (
@@ -119,6 +127,10 @@ def _dplr_levels(
 
 def prepare_hard(x: Operands, forward: bool) -> None:
     config = x.config("dplr.levels")
+    if twin := x.twin(config, "levels"):
+        twin.prepare_hard(x, forward)
+        if not forward:
+            return
     programs, groups = x.hard_groups
     launch(
         _dplr_levels,
@@ -129,6 +141,7 @@ def prepare_hard(x: Operands, forward: bool) -> None:
         **x.chunks.arguments,
         **groups,
         forward=int(forward),
+        least=BEYOND_FLOAT16.value if twin else 1,
         K=x.width,
         COLUMNS=config.streamed,
         **config.options,

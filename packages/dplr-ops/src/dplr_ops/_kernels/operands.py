@@ -1,5 +1,6 @@
 """One call of the rule, as its kernels take it."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from dplr_ops._problem import DeltaRule, Kept
 from ops_common._configs import Config
 from ops_common._launch import gluon_twin, pointer_operand, triton_type
 from ops_common._recurrence.call import Call, by_head
+from ops_common._recurrence.halves import half_of
 from ops_common._recurrence.inverse import inverse_precision
 from ops_common._recurrence.relay import Relay
 from ops_common._sizes import cdiv
@@ -38,8 +40,12 @@ def find_twin(config: Config, name: str, *tensors: Tensor) -> Any:
 
 
 class Operands(Call):
-    def __init__(self, p: DeltaRule, kept: Kept, scores: list[Tensor], relay: Relay | None) -> None:
+    def __init__(
+        self, p: DeltaRule, kept: Kept, scores: list[Tensor], relay: Relay | None, half: int | None
+    ) -> None:
         """`p`'s tensors are aligned. `scores` are Aqk, Aqb and Aak, as `[B, H, T, chunk]`."""
+        self.own = functools.partial(half_of, half=half)
+        p, kept = self.own(p), self.own(kept)
         super().__init__(TABLE, p, kept.table, relay)
         self.q, self.k, self.v, self.a, self.b, self.w = by_head(*p[:6])
         self.kept, self.scores = kept, scores

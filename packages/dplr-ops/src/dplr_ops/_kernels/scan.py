@@ -37,7 +37,7 @@ def _end_of_run(
     ahead = done + tl.arange(0, 128)
     index = steps - 1 - ahead if REVERSE else ahead
     hard = tl.load(flags + index * heads, mask=ahead < steps, other=1 - HARD)
-    return tl.min(tl.where(hard == HARD, done + 128, ahead))
+    return tl.min(tl.where(tl.minimum(hard, 1) == HARD, done + 128, ahead))
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from eva_ops._kernels.key_stream import locate_keys, plan_runs, visible_keys
 from eva_ops._kernels.operands import Operands
 from eva_ops._kernels.segments import SIZES, Row, Segment, place, segment_at, token_tiles
 from ops_common._launch import operand, pointer_operand
+from ops_common._replay import launch
 from ops_common._tile import LOG2E, LOWEST, Value, load_tile, open_rows, store_tile
 
 
@@ -129,7 +130,9 @@ def attend(x: Operands, out: Tensor, lse: Tensor) -> None:
         twin.attend(x, out, lse)
         return
     slots = x.slots(config.resident)
-    _eva_forward[(slots * x.q.shape[0] * x.q.shape[1],)](
+    launch(
+        _eva_forward,
+        (slots * x.q.shape[0] * x.q.shape[1],),
         operand(x.q, config.resident, config.descriptors),
         *x.streamed_keys(config),
         x.mask_operands,

@@ -1,5 +1,8 @@
 """The tokens' gradients dK and dV: from their window's queries, then through their summaries."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,6 +17,8 @@ from eva_ops._kernels.operands import Operands, streamed
 from eva_ops._kernels.query_stream import Readers, key_gradients
 from eva_ops._kernels.segments import SIZES, Row, place, segment_at, token_tiles
 from ops_common._launch import pointer_operand
+from ops_common._replay import launch
+from ops_common._sizes import block_width
 from ops_common._tile import Value, load_tile, open_rows, store_tile
 
 
@@ -74,21 +79,38 @@ def _eva_grad_kv(
         start = stop
 
 
+def _twin(x: Operands, d_out: Tensor, pools: bool) -> Any:
+    fits = not pools or (x.k.dtype == torch.bfloat16 and x.chunk >= 8)
+    return fits and x.twin(x.config("eva.grad_kv"), __name__, d_out)
+
+
+def allocate_sums(x: Operands, d_out: Tensor) -> Tensor:
+    if twin := _twin(x, d_out, pools=True):
+        return twin.allocate_sums(x)
+    slots = x.slots(x.config("eva.grad_kv").resident)
+    return parameter_sums(x.k, slots, block_width(x.k.shape[3]))
+
+
 def grad_kv(
     x: Operands,
     d_out: Tensor,
     statistics: Tensor,
     dk: Tensor,
     dv: Tensor,
-    pooling: PoolingInputs | None,
-) -> Tensor:
-    """Write `dk` and `dv`. With `pooling`, add its gradients and return the `parameter_sums`."""
+    pooling: PoolingInputs | None = None,
+    sums: Tensor | None = None,
+) -> None:
+    """Write `dk` and `dv`. With `pooling`, add its gradients, and fill `allocate_sums`' `sums`."""
+    if twin := _twin(x, d_out, pools=pooling is not None):
+        twin.grad_kv(x, [d_out, dk, dv], statistics, pooling, sums)
+        return
     config = x.config("eva.grad_kv")
     slots = x.slots(config.resident)
-    sums = parameter_sums(x.k, slots if pooling else 0)
     # Only the pooling's backward reads summaries here, and only a shard's own.
     own = {} if x.earlier is None else {"summaries": x.k.shape[2] // x.chunk}
-    _eva_grad_kv[(slots * x.k.shape[0] * x.k.shape[1],)](
+    launch(
+        _eva_grad_kv,
+        (slots * x.k.shape[0] * x.k.shape[1],),
         *map(pointer_operand, (x.k, x.v)),
         *streamed(config, x.q, d_out),
         x.mask_operands and x.mask_operands[0],
@@ -101,4 +123,3 @@ def grad_kv(
         heads=x.k.shape[1],
         **x.arguments(config) | own,
     )
-    return sums

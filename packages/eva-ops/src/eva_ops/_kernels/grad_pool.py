@@ -24,6 +24,7 @@ from eva_ops._kernels.segments import SIZES, Document, Row, place, round_down
 from eva_ops._kernels.summarise import Saved, saved_operands
 from eva_ops._problems import Pooling
 from ops_common._launch import aligned, dot_precision, pointer_operand
+from ops_common._replay import launch
 from ops_common._sizes import block_width, cdiv
 from ops_common._tile import Value, gather_rows, load_row, masked_exp2, open_rows, store_tile
 
@@ -52,17 +53,21 @@ class Tokens(NamedTuple):
     document: Document
 
 
-def pooling_inputs(
+def pooling_tensors(
     mu: Tensor, phi: Tensor, saved: list[Tensor], d_pooled: list[Tensor]
-) -> PoolingInputs:
-    mu_rows, phi_rows, x, y = (pointer_operand(aligned(t)) for t in (mu, phi, *d_pooled))
-    means = [aligned(mean) for mean in saved[:2]]
-    return PoolingInputs(mu_rows, phi_rows, saved_operands(means + saved[2:]), x, y)
+) -> list[Tensor]:
+    """Laid out for `pooling_inputs`."""
+    return [*map(aligned, (mu, phi, *d_pooled, *saved[:2])), *saved[2:]]
 
 
-def parameter_sums(k: Tensor, slots: int) -> Tensor:
+def pooling_inputs(tensors: list[Tensor]) -> PoolingInputs:
+    mu, phi, x, y = map(pointer_operand, tensors[:4])
+    return PoolingInputs(mu, phi, saved_operands(tensors[4:]), x, y)
+
+
+def parameter_sums(k: Tensor, slots: int, width: int) -> Tensor:
     """Room for each slot's share of dμ and dφ, as `[B, H, slots, 2, D]`."""
-    return k.new_zeros(*k.shape[:2], slots, 2, block_width(k.shape[3]), dtype=torch.float32)
+    return k.new_zeros(*k.shape[:2], slots, 2, width, dtype=torch.float32)
 
 
 @triton.jit
@@ -210,8 +215,10 @@ def grad_pool(p: Pooling, pooling: PoolingInputs, dk: Tensor, dv: Tensor) -> Ten
     batch, heads, length, width = p.k.shape
     config = TABLE.lookup("eva.grad_pool", p.k.itemsize, max(width, p.v.shape[3]))
     slots = cdiv(length, config.resident)
-    sums = parameter_sums(p.k, slots)
-    _eva_grad_pool[(slots * batch * heads,)](
+    sums = parameter_sums(p.k, slots, block_width(width))
+    launch(
+        _eva_grad_pool,
+        (slots * batch * heads,),
         *map(pointer_operand, (p.k, p.v)),
         p.hidden,
         pooling,

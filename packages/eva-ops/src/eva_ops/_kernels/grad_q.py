@@ -11,6 +11,7 @@ from eva_ops._kernels.key_stream import locate_keys, plan_runs, visible_keys
 from eva_ops._kernels.operands import Operands
 from eva_ops._kernels.segments import SIZES, Row, place, segment_at, token_tiles
 from ops_common._launch import pointer_operand
+from ops_common._replay import launch
 from ops_common._tile import LOG2E, Value, load_tile, open_rows, store_tile
 
 
@@ -88,15 +89,18 @@ def _eva_grad_q(
         start = stop
 
 
-def grad_q(x: Operands, out: Tensor, d_out: Tensor, lse: Tensor, dq: Tensor) -> Tensor:
-    """Write `dq`, and return the statistics: lse and δ as `[B, H, T, 2]`."""
+def grad_q(
+    x: Operands, out: Tensor, d_out: Tensor, lse: Tensor, dq: Tensor, statistics: Tensor
+) -> None:
+    """Write `dq` and the `statistics`: lse and δ as `[B, H, T, 2]`."""
     config = x.config("eva.grad_q")
     slots = x.slots(config.resident)
-    statistics = lse.new_empty(*lse.shape, 2)
     if twin := x.twin(config, __name__, d_out):
         twin.grad_q(x, out, d_out, lse, dq, statistics)
-        return statistics
-    _eva_grad_q[(slots * x.q.shape[0] * x.q.shape[1],)](
+        return
+    launch(
+        _eva_grad_q,
+        (slots * x.q.shape[0] * x.q.shape[1],),
         pointer_operand(x.q),
         pointer_operand(d_out),
         *x.streamed_keys(config),
@@ -109,4 +113,3 @@ def grad_q(x: Operands, out: Tensor, d_out: Tensor, lse: Tensor, dq: Tensor) -> 
         heads=x.q.shape[1],
         **x.arguments(config),
     )
-    return statistics

@@ -22,6 +22,7 @@ from eva_ops._kernels.segments import (
 )
 from ops_common import _device
 from ops_common._launch import pointer_operand
+from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, load_tile, open_rows, store_tile
 
@@ -102,37 +103,57 @@ def _eva_grad_summaries(
         start = stop
 
 
-def grad_summaries(x: Operands, d_out: Tensor, statistics: Tensor) -> list[Tensor]:
-    """The gradients of the pooled keys and values.
+def _wanted_programs() -> int:
+    return _PROGRAMS_PER_PROCESSOR * _device.current_device().processors
+
+
+class Shares:
+    """Room for the gradients of the pooled keys and values.
 
     They are float32, unless bfloat16 will do: their readers round to it, and no rank adds to them.
     """
-    config = x.config("eva.grad_summaries")
-    batch, heads, length, _ = x.k.shape
-    rounds = x.k.dtype == torch.bfloat16 and x.earlier is None
-    shapes = [(heads, x.summaries, t.shape[3]) for t in (x.k, x.v)]
+
+    def __init__(self, x: Operands) -> None:
+        batch, heads, length, _ = x.k.shape
+        self.config = x.config("eva.grad_summaries")
+        self.slots = cdiv(x.summaries, self.config.resident)
+        most = _wanted_programs() // max(self.slots * batch * heads, 1)
+        self.parts = max(1, min(most, length // _LEAST_PART, _MOST_PARTS))
+        rounds = x.k.dtype == torch.bfloat16 and x.earlier is None
+        shapes = [(heads, x.summaries, t.shape[3]) for t in (x.k, x.v)]
+        allocate = x.k.new_zeros if x.earlier and x.bounds is not None else x.k.new_empty
+        wide = 0 if rounds and self.parts == 1 else self.parts
+        self.wide = [allocate(batch, wide, *shape, dtype=torch.float32) for shape in shapes]
+        self.rounded = [x.k.new_empty(batch, *shape) for shape in shapes if rounds]
+
+    @property
+    def first(self) -> list[Tensor]:
+        """Like the `totals`, which they are if there is one part."""
+        return self.rounded or [grad[:, 0] for grad in self.wide]
+
+    def totals(self) -> list[Tensor]:
+        if self.parts == 1:
+            return self.first
+        return [grad.sum(1).to(self.first[0].dtype) for grad in self.wide]
+
+
+def grad_summaries(x: Operands, d_out: Tensor, statistics: Tensor, shares: Shares) -> None:
     if x.summaries == 0:
-        return [x.k.new_empty(batch, *s, dtype=None if rounds else torch.float32) for s in shapes]
-    slots = cdiv(x.summaries, config.resident)
-    wanted = _PROGRAMS_PER_PROCESSOR * _device.current_device().processors
-    parts = max(1, min(wanted // (slots * batch * heads), length // _LEAST_PART, _MOST_PARTS))
-    allocate = x.k.new_zeros if x.earlier and x.bounds is not None else x.k.new_empty
-    wide = 0 if rounds and parts == 1 else parts
-    grads = [allocate(batch, wide, *shape, dtype=torch.float32) for shape in shapes]
-    rounded = [x.k.new_empty(batch, *shape) for shape in shapes if rounds]
-    _eva_grad_summaries[(slots * parts * batch * heads,)](
+        return
+    config, slots, parts = shares.config, shares.slots, shares.parts
+    batch, heads = x.k.shape[:2]
+    launch(
+        _eva_grad_summaries,
+        (slots * parts * batch * heads,),
         *map(pointer_operand, (x.pooled_k, x.pooled_v)),
         *streamed(config, x.q, d_out),
         x.mask_operands and x.mask_operands[1],
-        *(pointer_operand(grad.flatten(0, 1)) for grad in grads),
-        *(map(pointer_operand, rounded) if rounds else (None, None)),
+        *(pointer_operand(grad.flatten(0, 1)) for grad in shares.wide),
+        *(map(pointer_operand, shares.rounded) if shares.rounded else (None, None)),
         statistics,
         slots=slots,
         parts=parts,
-        band=cdiv(wanted, slots * parts),
+        band=cdiv(_wanted_programs(), slots * parts),
         heads=heads,
         **x.arguments(config),
     )
-    if parts == 1:
-        return rounded or [grad[:, 0] for grad in grads]
-    return [grad.sum(1).to(x.k.dtype if rounds else grad.dtype) for grad in grads]

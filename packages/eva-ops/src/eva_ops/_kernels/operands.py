@@ -1,5 +1,6 @@
 """A problem's tensors in the form that the kernels take."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from eva_ops._kernels.segments import count_slots
 from eva_ops._problems import Aggregation, Pooling
 from ops_common._configs import Config
 from ops_common._launch import aligned, dot_precision, gluon_twin, operand, pointer_operand
+from ops_common._replay import replay
 from ops_common._sizes import ALIGNMENT, block_width
 
 
@@ -47,6 +49,15 @@ class Operands:
         self.mask_operands: tuple[Any, ...] | None = None
         if any(mask is not None for mask in masks):
             self.mask_operands = tuple(self._mask_operand(mask) for mask in masks)
+        self.queues = q.new_zeros(2, ALIGNMENT, dtype=torch.int32).unbind()
+        """The Gluon twins' counts of the tiles drawn: of queries, and of keys."""
+
+    def replay(self, run: Callable[[], None], *others: Tensor | None) -> None:
+        """`_replay.replay`, for launches on these operands and the `others`."""
+        masks = [mask[0] for mask in self.mask_operands or [[None]] * 2]
+        own = self.q, self.k, self.v, self.pooled_k, self.pooled_v, self.bounds, *self.queues
+        settings = self.scale, self.window, self.chunk, self.summaries, self.earlier
+        replay(run, [*own, *masks, *others], *settings)
 
     def _mask_operand(self, mask: Tensor | None) -> tuple[Any, ...]:
         if mask is None or mask.shape[3] == 0:
@@ -59,9 +70,9 @@ class Operands:
         return TABLE.lookup(name, self.q.itemsize, max(self.k.shape[3], self.v.shape[3]))
 
     def twin(self, config: Config, module: str, *others: Tensor) -> Any:
-        """The twins mask scores before they scale them, so the scale must be positive."""
+        """The twins mask scores before they scale them, and divide by the scale."""
         tensors = self.q, self.k, self.v, self.pooled_k, self.pooled_v, *others
-        return self.scale > 1e-30 and gluon_twin(config, module, *tensors)
+        return 1e-10 < self.scale < 1e10 and gluon_twin(config, module, *tensors)
 
     def slots(self, tile: int) -> int:
         return count_slots(self.q.shape[2], self.window, tile, packed=self.bounds is not None)

@@ -24,6 +24,7 @@ from eva_ops._kernels.segments import (
 )
 from eva_ops._problems import Pooling
 from ops_common._launch import pointer_operand
+from ops_common._replay import launch
 from ops_common._sizes import block_width, cdiv
 from ops_common._tile import LOG2E, LOWEST, Value, gather_rows, load_row, open_rows, store_tile
 
@@ -147,7 +148,9 @@ def summarise(p: Pooling, pooled: list[Tensor], saved: list[Tensor]) -> None:
     summaries = pooled[0].shape[2]
     config = TABLE.lookup("eva.pool", k.itemsize, max(k.shape[3], v.shape[3]))
     slots = cdiv(summaries, config.resident)
-    _eva_pool[(slots * batch * heads,)](
+    launch(
+        _eva_pool,
+        (slots * batch * heads,),
         *map(pointer_operand, (k, v, mu, phi)),
         hidden,
         *map(pointer_operand, pooled),

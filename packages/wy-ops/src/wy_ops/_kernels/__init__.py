@@ -7,7 +7,7 @@ from torch import Tensor
 from ops_common._launch import aligned, staged
 from ops_common._recurrence.call import by_head, contiguous, run_steps, values_first
 from ops_common._recurrence.chunks import Chunks, find_chunks
-from ops_common._recurrence.halves import in_halves
+from ops_common._recurrence.halves import count_pieces
 from ops_common._recurrence.plan import plan_scan
 from ops_common._recurrence.relay import Relay
 from wy_ops._kernels import representation
@@ -48,7 +48,7 @@ def delta_rule(
 
     with staged(out) as buffers:
         run_steps(
-            lambda: Operands(p, prepared, copies, relay),
+            lambda half: Operands(p, prepared, copies, relay, half),
             (before, after),
             (prepared.carried, prepared.maps, False),
             relay,
@@ -58,7 +58,6 @@ def delta_rule(
         )
 
 
-@in_halves
 def delta_rule_backward(
     given: DeltaRule,
     kept: list[Tensor],
@@ -68,8 +67,8 @@ def delta_rule_backward(
     relay: Relay | None,
 ) -> None:
     p, d_out, d_final = _readable(given), aligned(d_out), contiguous(d_final)
-    prepared = Prepared(*kept)
-    scratch, copies = allocate_scratch(p, prepared), allocate_copies(p)
+    prepared, pieces = Prepared(*kept), count_pieces(p, relay)
+    scratch, copies = allocate_scratch(p, prepared, pieces), allocate_copies(p, pieces)
     dg, d_beta, d_A_log, d_bias, d_initial = grads[3:]
     for grad in (dg, d_beta):
         if grad is not None and p.cu_seqlens is not None:
@@ -77,27 +76,30 @@ def delta_rule_backward(
 
     def before(x: Operands) -> None:
         normalise(x)
-        rescan(x, values_first(p.initial, p.v_first), scratch)
+        rescan(x, values_first(x.p.initial, p.v_first), scratch)
         if x.cuttable:
             reverse_map(x, (by_head(d_out)[0], values_first(d_final, p.v_first)), scratch)
 
     def after(x: Operands) -> None:
-        do, *dqkv = by_head(d_out, *buffers)
-        ends = values_first(d_final, p.v_first), values_first(d_initial, p.v_first)
+        do, *dqkv = by_head(*map(x.own, (d_out, *buffers)))
+        ends = [values_first(x.own(end), p.v_first) for end in (d_final, d_initial)]
         reverse_scan(x, (do, ends[0]), dqkv[2], ends[1], scratch)
         gradients(x, do, dqkv, scratch)
-        grad_gates(p, x.chunks, x.vectors, scratch.terms, dg, d_beta, scratch.parts)
+        grad_gates(
+            x.p, x.chunks, x.vectors, scratch.terms, *map(x.own, (dg, d_beta, scratch.parts))
+        )
         x.chunks.clear_tail(*dqkv)
 
     with staged(*grads[:3]) as buffers:
         run_steps(
-            lambda: Operands(p, prepared, copies, relay),
+            lambda half: Operands(p, prepared, copies, relay, half),
             (before, after),
             (scratch.d_carried, prepared.maps, True),
             relay,
             [*p[:9], d_out, d_final, *buffers, *grads[3:], *prepared, *scratch, *copies],
             *p[9:],
             plan_scan(p.k, p.v).split,
+            pieces=pieces,
         )
     if scratch.parts is not None:
         for grad, total in zip((d_A_log, d_bias), scratch.parts.sum(0).unbind(1), strict=True):

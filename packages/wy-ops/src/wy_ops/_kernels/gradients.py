@@ -309,7 +309,7 @@ def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch)
     """Fill dq, dk and the gates' terms, and finish dv."""
     config = x.config("wy.gradients")
     fits = x.v.dtype == torch.bfloat16 and 64 < x.value <= 128
-    if fits and (twin := x.twin(config, "gradients", d_out, grads[2])):
+    if fits and (twin := x.twin(config, "gradients", d_out, *grads)):
         twin.gradients(x, d_out, grads, scratch)
         return
     size, values = x.chunks.size, config.streamed

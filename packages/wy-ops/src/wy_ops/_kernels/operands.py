@@ -1,5 +1,6 @@
 """One call of the delta rule, as its kernels take it."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from ops_common._configs import Config
 from ops_common._launch import dot_precision, gluon_twin, operand
 from ops_common._recurrence.call import Call, by_head
+from ops_common._recurrence.halves import half_of, room_for
 from ops_common._recurrence.relay import Relay
 from wy_ops._configs import TABLE
 from wy_ops._kernels.gates import TERMS
@@ -16,10 +18,16 @@ from wy_ops._problems import DeltaRule, Prepared
 
 class Operands(Call):
     def __init__(
-        self, p: DeltaRule, prepared: Prepared, copies: list[Tensor], relay: Relay | None
+        self,
+        p: DeltaRule,
+        prepared: Prepared,
+        copies: list[Tensor],
+        relay: Relay | None,
+        half: int | None,
     ) -> None:
         """`p`'s q, k and v are aligned, and `copies` come from `allocate_copies`."""
-        self.vectors, self.matrices, self.carried, self.maps, table = prepared
+        self.p, self.own = (p := half_of(p, half)), functools.partial(half_of, half=half)
+        self.vectors, self.matrices, self.carried, self.maps, table = self.own(prepared)
         super().__init__(TABLE, p, table, relay)
         self.raw_q, self.raw_k, self.v = by_head(*p[:3])
         self.q, self.k = by_head(*copies) or (self.raw_q, self.raw_k)
@@ -34,9 +42,9 @@ class Operands(Call):
         return operand(x, values, config.descriptors, self.width)
 
 
-def allocate_copies(p: DeltaRule) -> list[Tensor]:
+def allocate_copies(p: DeltaRule, pieces: int = 1) -> list[Tensor]:
     """Room for q and k normalised, where `norms` needs it."""
-    return [x.new_empty(x.shape) for x in p[:2]] if p.l2norm and p.k.dtype == torch.float16 else []
+    return [room_for(x, pieces) for x in p[:2]] if p.l2norm and p.k.dtype == torch.float16 else []
 
 
 class Scratch(NamedTuple):
@@ -53,17 +61,17 @@ class Scratch(NamedTuple):
     d_carried: Tensor
     """The state's gradient at each cut."""
     parts: Tensor | None
-    """Each slot's share of the gradients of A_log and dt_bias."""
+    """Each slot's share of the gradients of A_log and dt_bias, in the whole batch."""
 
 
-def allocate_scratch(p: DeltaRule, prepared: Prepared) -> Scratch:
-    slots, heads, _, chunk = prepared.vectors.shape
-    value, key = prepared.carried.shape[2:]
+def allocate_scratch(p: DeltaRule, prepared: Prepared, pieces: int) -> Scratch:
+    whole, heads, _, chunk = prepared.vectors.shape
+    slots, (value, key) = whole // pieces, prepared.carried.shape[2:]
     return Scratch(
         p.v.new_empty(slots, heads, value, key),
         p.v.new_empty(slots, heads, value, key),
         p.v.new_empty(slots, heads, chunk, value),
         prepared.vectors.new_empty(slots, heads, TERMS.value, chunk),
         torch.empty_like(prepared.carried),
-        None if p.A_log is None else prepared.vectors.new_empty(slots, heads, 2),
+        None if p.A_log is None else prepared.vectors.new_empty(whole, heads, 2),
     )

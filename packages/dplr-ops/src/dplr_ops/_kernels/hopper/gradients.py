@@ -1,7 +1,7 @@
 """`_kernels.gradients` in Gluon, with a warp for 16 key channels and all done in place.
 
-All eleven operands are requested at once. The decayed factors replace the plain ones, and dAqk
-takes w's tile. Each gradient leaves through the tile of the operand that it read last.
+All eleven operands are requested at once. In a mild chunk the decayed factors replace the plain
+ones, dAqk takes w's tile, and each gradient leaves through the tile that it read last.
 """
 
 from typing import Any
@@ -230,7 +230,7 @@ def _dplr_gradients(
     values = _request((d_out, z, v, u), full.index(1), batch, head, (start, stop))
     states = _request((state, h), full.index(2), slot, head, (0, key))
     K: gl.constexpr = states[0].shape[0]
-    spare = allocate(gl.bfloat16), allocate(gl.bfloat16)
+    spare: Value = allocate(gl.bfloat16), allocate(gl.bfloat16)
     spare += (factors[0].slice(CHUNK, CHUNK, 1) if K > CHUNK else allocate(gl.bfloat16),)
     channels = _indices(K)[0]
     total = gl.load(totals + item.to(gl.int64) * key + channels, mask=channels < key, other=0.0)

@@ -8,7 +8,7 @@ from dplr_ops._kernels.halving import level_count, ones_where
 from dplr_ops._kernels.hopper.decay import start_sums
 from ops_common._gluon import ROWS, left_operand, publish
 from ops_common._recurrence.hopper.squares import COLUMN, ROW, SQUARE, masked
-from ops_common._tile import Value, exp, to_bfloat16
+from ops_common._tile import Value, exp, to_type
 
 LEVELS = gl.constexpr(level_count(ROWS.value))
 
@@ -35,15 +35,20 @@ def turn(inward: gl.tensor, level: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def decayed_factors(
-    P: Value, R: Value, factors: Value, parts: Value, inward: gl.tensor, level: gl.tensor
-) -> Value:
-    """Publish a level's P and R, from the tiles of q', k, a and b. Return the factor and both."""
+    P: Value,
+    R: Value,
+    factors: Value,
+    parts: Value,
+    inward: gl.tensor,
+    level: gl.tensor,
+    DTYPE: gl.constexpr,
+) -> gl.tensor:
+    """Publish a level's P and R, from the tiles of q', k, a and b. Their factor has `DTYPE`."""
     weights = left_operand(ones_where(inward, "gt", level), P)
     summing, later = start_sums(weights, parts), is_later(level)
     p = gl.where(later, factors[0].load(SQUARE), factors[1].load(SQUARE))
     r = gl.where(later, factors[2].load(SQUARE), factors[3].load(SQUARE))
-    factor = to_bfloat16(exp(warpgroup_mma_wait(0, [summing, weights])[0]))
-    p, r = p * factor, r * factor
-    P.store(p)
-    publish(R, r)
-    return factor, p, r
+    factor = to_type(exp(warpgroup_mma_wait(0, [summing, weights])[0]), DTYPE)
+    P.store((p * factor).to(P.dtype))
+    publish(R, r * factor)
+    return factor

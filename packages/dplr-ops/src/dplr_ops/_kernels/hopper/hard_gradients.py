@@ -97,7 +97,7 @@ def hard_gradients(
     inward = partings()
     for level in tl.range(1, LEVELS + 1, disable_licm=True):
         inward, later = turn(inward, level), is_later(level)
-        factor = decayed_factors(P, R, (early, k, a, b), parts, inward, level)[0]
+        factor = decayed_factors(P, R, (early, k, a, b), parts, inward, level, gl.bfloat16)
         pairs = ones_where(inward, "eq", level)
         dP, dR = _gathered(YY, YX, pairs, P, R), _gathered(turned(YX), XX, pairs, P, R)
         to_middle.store(ones_where(inward, "gt", level))

@@ -2,16 +2,16 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
 
 from dplr_ops._kernels.decay import MILD
 from dplr_ops._kernels.hopper.decay import decay_sums
+from dplr_ops._kernels.hopper.inverse import largest, store_inverse
 from dplr_ops._kernels.inverse import LARGEST_ENTRY
 from dplr_ops._kernels.operands import Operands
 from ops_common._gluon import ROWS as CHUNK
 from ops_common._gluon import (
     copy_in,
-    copy_out,
     left_operand,
     make_barriers,
     multiply,
@@ -20,16 +20,9 @@ from ops_common._gluon import (
     turned,
 )
 from ops_common._recurrence.chunks import chunk_at
-from ops_common._recurrence.hopper.inverse import invert, workspace
 from ops_common._recurrence.hopper.squares import COLUMN, ROW, SQUARE, allocate, constant
 from ops_common._replay import launch
-from ops_common._tile import LOG2E, Value, to_bfloat16
-
-
-@gluon.jit
-def _largest(x: gl.tensor) -> gl.tensor:
-    """In each row."""
-    return gl.max(gl.abs(x), 1)
+from ops_common._tile import LOG2E, Value
 
 
 @gluon.jit(do_not_specialize=["length", "heads", "key"])
@@ -63,8 +56,8 @@ def _dplr_prepare(
     gl.store(row, 2 * sums, mask=(i == CHUNK - 1) & (j < key))
     readers, writers = a_tile.load(SQUARE).to(gl.float32), b_tile.load(SQUARE).to(gl.float32)
     sizes = gl.maximum(
-        _largest(sums) * (64.0 / gl.maximum(stop - start, 1)),
-        gl.maximum(_largest(readers), _largest(writers)) * (MILD / LARGEST_ENTRY),
+        largest(sums) * (64.0 / gl.maximum(stop - start, 1)),
+        gl.maximum(largest(readers), largest(writers)) * (MILD / LARGEST_ENTRY),
     )
     sums *= LOG2E
     left = left_operand(readers * gl.exp2(sums - g * LOG2E), b_tile)
@@ -74,16 +67,7 @@ def _dplr_prepare(
 
     is_hard = (gl.max(sizes, 0) > MILD) | ((start < stop) & (stop - start <= 4))
     if not is_hard:
-        inverse = invert(pairs, workspace())
-        is_hard = gl.sum(gl.sum(inverse, 1), 0) * 0.0 != 0.0
-        # The format of `_kernels.inverse`.
-        rounded, tile = to_bfloat16(inverse), allocate(gl.bfloat16)
-        turned(tile).store((inverse - rounded.to(gl.float32)).to(gl.bfloat16))
-        gl.thread_barrier()
-        publish(tile, rounded + tile.load(SQUARE) - constant("eq", 0.5))
-        copy_out(inverses, tile, batch, head, start, stop, 0)
-        tma.store_wait(0)
-        tile._keep_alive()
+        is_hard = store_inverse(pairs, inverses, a_tile, (batch, head, start, stop))
     gl.store(hard + item, is_hard)
 
 

@@ -5,14 +5,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from eva_ops._kernels.hopper.producer import (
-    SIZES,
-    TILE,
-    launch_queue,
-    make_mailbox,
-    next_work,
-    produce,
-)
+from eva_ops._kernels.hopper.key_stream import FIELDS, launch_queries, next_work, produce
+from eva_ops._kernels.hopper.queue import SIZES, TILE, make_mailbox
 from eva_ops._kernels.operands import Operands
 from ops_common._gluon import (
     ROWS,
@@ -108,17 +102,16 @@ def _eva_forward(
     summaries: gl.tensor,
     earlier: Value,
 ) -> None:
-    tokens = k, v
-    pooled = pooled_k, pooled_v
-    mailbox, held, stream = make_mailbox(), make_ring(q, 4, 1), make_ring(tokens[0], 5, 2)
+    mailbox, held, stream = make_mailbox(FIELDS), make_ring(q, 4, 1), make_ring(k, 5, 2)
+    context = held, stream, (q,), (k, v), (pooled_k, pooled_v), group
     rings = mailbox, held, stream
     outputs = out, lse, scale * LOG2E, heads, length
-    sizes = items, heads, group, length, window, chunk, summaries
+    sizes = items, heads, length, window, chunk, summaries
     gl.warp_specialize(
         [
             (_consume, (rings, outputs, 0)),
             (_consume, (rings, outputs, 1)),
-            (produce, (mailbox, held, stream, (q,), tokens, pooled, queue, sizes, bounds, earlier)),
+            (produce, (context, mailbox, queue, sizes, bounds, earlier)),
         ],
         [4, 1],
         [240, 24],
@@ -126,4 +119,4 @@ def _eva_forward(
 
 
 def attend(x: Operands, out: Tensor, lse: Tensor) -> None:
-    launch_queue(_eva_forward, x, [x.q], pointer_operand(out), lse)
+    launch_queries(_eva_forward, x, [x.q], pointer_operand(out), lse)

@@ -5,14 +5,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from eva_ops._kernels.hopper.producer import (
-    SIZES,
-    TILE,
-    launch_queue,
-    make_mailbox,
-    next_work,
-    produce,
-)
+from eva_ops._kernels.hopper.key_stream import FIELDS, launch_queries, next_work, produce
+from eva_ops._kernels.hopper.queue import SIZES, TILE, make_mailbox
 from eva_ops._kernels.operands import Operands
 from ops_common._gluon import (
     COALESCED,
@@ -108,20 +102,16 @@ def _eva_grad_q(
     summaries: gl.tensor,
     earlier: Value,
 ) -> None:
-    tokens, resident = (k, v), (q, d_out)
-    pooled = pooled_k, pooled_v
-    mailbox, held, stream = make_mailbox(), make_ring(resident[0], 4, 1), make_ring(tokens[0], 4, 2)
+    mailbox, held, stream = make_mailbox(FIELDS), make_ring(q, 4, 1), make_ring(k, 4, 2)
+    context = held, stream, (q, d_out), (k, v), (pooled_k, pooled_v), group
     staging = gl.allocate_shared_memory(q.dtype, [2, ROWS, q.block_shape[4]], SHARED)
     rings, tensors = (mailbox, held, stream), (out, dq, lse, statistics, scale, heads, length)
-    sizes = items, heads, group, length, window, chunk, summaries
+    sizes = items, heads, length, window, chunk, summaries
     gl.warp_specialize(
         [
             (_consume, (rings, staging, tensors, 0)),
             (_consume, (rings, staging, tensors, 1)),
-            (
-                produce,
-                (mailbox, held, stream, resident, tokens, pooled, queue, sizes, bounds, earlier),
-            ),
+            (produce, (context, mailbox, queue, sizes, bounds, earlier)),
         ],
         [4, 1],
         [240, 24],
@@ -131,4 +121,4 @@ def _eva_grad_q(
 def grad_q(
     x: Operands, out: Tensor, d_out: Tensor, lse: Tensor, dq: Tensor, statistics: Tensor
 ) -> None:
-    launch_queue(_eva_grad_q, x, [x.q, d_out], *map(pointer_operand, (out, dq)), lse, statistics)
+    launch_queries(_eva_grad_q, x, [x.q, d_out], *map(pointer_operand, (out, dq)), lse, statistics)

@@ -1,5 +1,5 @@
-"""Gluon twins of the scans and of `gradients`, for Hopper and keys of 65 to 128.
+"""Gluon twins of `prepare`, the scans and `gradients`, for Hopper and keys of 65 to 128.
 
-All are bound by memory. A producer warp keeps the loads in flight, whatever the two consumers of
-four warps are doing, and no operand is read twice.
+All are bound by memory, and read no operand twice. In the scans and `gradients` a producer warp
+keeps the loads in flight, whatever the two consumers of four warps are doing.
 """

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
+    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -19,6 +20,7 @@ from ops_common._gluon import (
     TILE,
     Ring,
     claim,
+    copy_out,
     fetch,
     left_operand,
     locate,
@@ -29,15 +31,13 @@ from ops_common._gluon import (
     source,
     take,
     turned,
-    write_out,
 )
 from ops_common._launch import pointer_operand
-from ops_common._recurrence.chunks import chunk_at
 from ops_common._recurrence.hopper.squares import COLUMN, ROW, SQUARE
 from ops_common._replay import launch
-from ops_common._tile import Value, open_rows
+from ops_common._tile import Value
 from wy_ops._kernels.gates import TERMS
-from wy_ops._kernels.hopper.heads import WIDE, Head, for_keys, for_queries
+from wy_ops._kernels.hopper.heads import WIDE, Head, for_keys, for_queries, locate_item
 from wy_ops._kernels.hopper.vectors import (
     BYTES,
     CHUNK,
@@ -48,16 +48,7 @@ from wy_ops._kernels.hopper.vectors import (
     vector_source,
 )
 from wy_ops._kernels.operands import Operands, Scratch
-from wy_ops._kernels.vectors import KEY_NORM, QUERY_NORM, open_vectors
-
-
-@gluon.jit
-def _locate(item: gl.tensor, table: Value, sizes: Value) -> Value:
-    """The slot, key head, batch row, first token and end."""
-    _, length, heads, group, _ = sizes
-    slot = item // (heads // group)
-    batch, start, stop = chunk_at(slot, table, length, CHUNK)
-    return slot, item % (heads // group), batch, start, stop
+from wy_ops._kernels.vectors import KEY_NORM, QUERY_NORM
 
 
 @gluon.jit
@@ -66,7 +57,7 @@ def _produce(rings: Value, sources: Value, table: Value, sizes: Value) -> None:
     q, k, d_out, dv, updates, incoming, outgoing, vector_rows = sources
     done, count, group = 0, 0, sizes[3]
     for item in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
-        slot, key_head, batch, start, stop = _locate(item, table, sizes)
+        slot, key_head, batch, start, stop = locate_item(item, table, sizes)
         if start < stop:
             fetch(held, 2 * done, q, batch, key_head, start, stop)
             fetch(held, 2 * done + 1, k, batch, key_head, start, stop)
@@ -85,12 +76,17 @@ def _produce(rings: Value, sources: Value, table: Value, sizes: Value) -> None:
 
 
 @gluon.jit
-def _through_norm(grad: gl.tensor, tile: Value, L2NORM: gl.constexpr) -> gl.tensor:
-    if L2NORM:
-        x = tile.load(WIDE).to(gl.float32)
-        inverse = gl.rsqrt(gl.sum(x * x, 1) + 1e-6)
-        grad = (grad - x * (gl.sum(grad * x, 1) * inverse * inverse)[:, None]) * inverse[:, None]
-    return grad
+def _through_norm(grad: gl.tensor, tile: Value, known: Value) -> gl.tensor:
+    """`known` is the rows' inverse norms, or None."""
+    x = tile.load(WIDE).to(gl.float32)
+    inverse = gl.rsqrt(gl.sum(x * x, 1) + 1e-6) if known is None else known
+    return (grad - x * (gl.sum(grad * x, 1) * inverse * inverse)[:, None]) * inverse[:, None]
+
+
+@gluon.jit
+def _has_tokens(item: gl.tensor, table: Value, sizes: Value) -> gl.tensor:
+    place = locate_item(item, table, sizes)
+    return place[3] < place[4]
 
 
 @gluon.jit
@@ -106,36 +102,38 @@ def _consume(
     held, vectors = rings[0], rings[3]
     square, handed, finished = shared
     grads, v, dv, all_vectors, all_terms, scale = tensors
-    done, count, heads, group = 0, 0, sizes[2], sizes[3]
+    done, count, group = 0, 0, sizes[3]
     # Hoisted out of these loops, the products' descriptors would spill.
     for item in tl.range(gl.program_id(0), sizes[0], gl.num_programs(0), disable_licm=True):
-        slot, key_head, batch, start, stop = _locate(item, table, sizes)
-        if start < stop:
+        # The item is located only where that is needed, or five more numbers would spill.
+        if table is None or _has_tokens(item, table, sizes):
             q, k = take(held, 2 * done), take(held, 2 * done + 1)
             own = k if KEYS else q
             grad = gl.zeros([CHUNK, K], gl.float32, WIDE)
             pair_sum = gl.zeros([CHUNK, CHUNK], gl.float32, SQUARE)
-            for head in tl.range(key_head * group, key_head * group + group, disable_licm=True):
+            for member in tl.range(group, disable_licm=True):
                 # A head's vectors stay until the next head starts, for the steps after this loop.
                 if count > 0:
                     release(vectors, count - 1)
                 take(vectors, count)
-                terms = open_vectors(all_terms, slot, head, heads, CHUNK, TERMS)
-                at = Head(vectors.slots, locate(vectors, count)[0], terms, count)
+                index = item.to(gl.int64) * group + member
+                leaving = gl.where(member == 0, 2 * done - 2 + KEYS, -1)
+                terms = all_terms + index * (TERMS * CHUNK)
+                at = Head(vectors.slots, locate(vectors, count)[0], terms, count, leaving)
                 if KEYS:
-                    in_memory = open_vectors(all_vectors, slot, head, heads, CHUNK)
-                    place = batch, head, start, stop, in_memory
-                    grad = for_keys(grad, rings, at, k, v, dv, place)
+                    grad = for_keys(
+                        grad, rings, at, k, v, dv, (item, member, table, sizes, all_vectors)
+                    )
                 else:
                     grad, pair_sum = for_queries(grad, pair_sum, rings, at, q, k)
                 count += 1
 
+            stage = locate(vectors, count - 1)[0]
             if KEYS:
                 mbarrier.wait(handed.index(0), done & 1)
                 adding = warpgroup_mma(turned(square), q, grad, is_async=True)
                 grad = warpgroup_mma_wait(0, [adding])
             else:
-                stage = locate(vectors, count - 1)[0]
                 rq = read_vector(vectors.slots, stage, QUERY_NORM, ROW)[:, None]
                 publish(square, pair_sum * rq)
                 mbarrier.arrive(handed.index(0))
@@ -144,12 +142,19 @@ def _consume(
                 grad = warpgroup_mma_wait(0, [warpgroup_mma(left, k, grad, is_async=True), left])[0]
             gl.thread_barrier()
             mbarrier.arrive(finished.index(0))
-            grad = _through_norm(grad if KEYS else grad * scale, own, L2NORM)
+            if not KEYS:
+                grad *= scale
+            if L2NORM:
+                WIDE_ROW: gl.constexpr = gl.SliceLayout(1, WIDE)
+                known = read_vector(vectors.slots, stage, KEY_NORM, WIDE_ROW) if KEYS else None
+                grad = _through_norm(grad, own, known)
             # The results leave through q's and k's tiles, once neither consumer reads them.
             mbarrier.wait(finished.index(0), done & 1)
-            write_out(open_rows(grads[KEYS], batch, key_head), start, stop, grad, own)
-            release(held, 2 * done + KEYS)
+            publish(own, grad)
+            _, key_head, batch, start, stop = locate_item(item + (count >> 31), table, sizes)
+            copy_out(grads[KEYS], own, batch, key_head, start, stop, 0)
             done += 1
+    tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["items", "length", "heads", "group"])
@@ -205,7 +210,9 @@ def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch)
         (min(items, current_device().processors),),
         *sources,
         vector_source(x.vectors),
-        *map(pointer_operand, (dq, dk, x.v, dv)),
+        source(dq, 64, 128),
+        source(dk, 64, 128),
+        *map(pointer_operand, (x.v, dv)),
         x.vectors,
         scratch.terms,
         x.scale,

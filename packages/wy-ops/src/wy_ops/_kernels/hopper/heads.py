@@ -9,7 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
+    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -20,12 +20,14 @@ from ops_common._gluon import (
     left_operand,
     multiply,
     product_layout,
+    publish,
     release,
     take,
     turned,
 )
-from ops_common._recurrence.hopper.squares import COLUMN, ROW, diagonal, lag
-from ops_common._tile import Value, open_rows
+from ops_common._recurrence.chunks import chunk_at
+from ops_common._recurrence.hopper.squares import COLUMN, ROW, SQUARE, diagonal, lag
+from ops_common._tile import Value, open_rows, to_bfloat16
 from wy_ops._kernels.gates import (
     BETA_VALUES,
     D_BETA,
@@ -36,7 +38,7 @@ from wy_ops._kernels.gates import (
     THROUGH,
 )
 from wy_ops._kernels.hopper.vectors import CHUNK, K, last_sum, read_vector, write_vector
-from wy_ops._kernels.vectors import BETA, KEY_NORM, QUERY_NORM, G, divisible
+from wy_ops._kernels.vectors import BETA, KEY_NORM, QUERY_NORM, VECTORS, G, divisible
 
 WIDE = gl.constexpr(product_layout(128))
 
@@ -48,6 +50,24 @@ class Head(NamedTuple):
     terms: gl.tensor
     number: gl.tensor
     """The heads that the program has finished."""
+    leaving: gl.tensor
+    """The count of the tile that the last result is leaving through, unless it is negative."""
+
+
+@gluon.jit
+def locate_item(item: gl.tensor, table: Value, sizes: Value) -> Value:
+    """The slot, key head, batch row, first token and end."""
+    _, length, heads, group, _ = sizes
+    slot = item // (heads // group)
+    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    return slot, item % (heads // group), batch, start, stop
+
+
+@gluon.jit
+def _release_result(held: Value, at: Head) -> None:
+    if at.leaving >= 0:
+        tma.store_wait(0)
+        release(held, at.leaving)
 
 
 @gluon.jit
@@ -68,12 +88,12 @@ def _add(grad: gl.tensor, part: gl.tensor, weight: gl.tensor, x: Value) -> Value
 
 
 @gluon.jit
-def _after(grad: gl.tensor, x: gl.tensor, token: gl.tensor) -> gl.tensor:
-    """`x`, made to depend on `grad` through the sign of a `token`, which is 0.
+def _after(grad: gl.tensor, x: gl.tensor, count: gl.tensor) -> gl.tensor:
+    """`x`, made to depend on `grad` through the sign of a `count`, which is 0.
 
     Otherwise ptxas puts off the sums of `_add`, and runs out of registers for their parts.
     """
-    zero = gl.convert_layout(gl.xor_sum(grad.to(gl.int32, bitcast=True), 1), ROW) & token >> 31
+    zero = gl.convert_layout(gl.xor_sum(grad.to(gl.int32, bitcast=True), 1), ROW) & count >> 31
     return x + zero.to(gl.float32, bitcast=True)
 
 
@@ -83,7 +103,7 @@ def _pairs(tokens: Value, at: Head, rows: Value, u: Value, readers: Value, k: Va
     pairing = multiply(rows, turned(u))
     pairs, scores = warpgroup_mma_wait(0, [pairing, multiply(readers, turned(k))])
     release(tokens, 3 * at.number + 2)
-    return pairs, scores * _vector(at, KEY_NORM, COLUMN)[None, :]
+    return pairs, scores
 
 
 @gluon.jit
@@ -106,6 +126,7 @@ def for_queries(
     part, overlap = warpgroup_mma_wait(0, [reading, overlap])
     release(states, 2 * at.number)
     release(states, 2 * at.number + 1)
+    _release_result(rings[0], at)
     sums, norm = _vector(at, G), _vector(at, QUERY_NORM)
     total = gl.exp2(last_sum(at.vectors, at.stage))
     write_vector(
@@ -116,6 +137,7 @@ def for_queries(
     pairs, scores = _pairs(tokens, at, d_out, take(tokens, 3 * at.number + 2), q, k)
     release(tokens, 3 * at.number, 2)
     pairs *= _decay(at, sums)
+    scores *= _vector(at, KEY_NORM, COLUMN)[None, :]
     imbalance = _imbalance(gl.where(lag() > 0, pairs * scores * norm[:, None], 0.0))
     write_vector(at.terms, QUERY_STATE, along * gl.exp2(sums) * norm + imbalance)
     return grad, pair_sum + gl.where(lag() >= 0, pairs, 0.0)
@@ -123,12 +145,15 @@ def for_queries(
 
 @gluon.jit
 def _finish_small_rows(v: Value, dv: Value, at: Head, place: Value) -> None:
-    batch, head, start, stop, vectors = place
+    item, member, table, sizes, vectors = place
+    _, key_head, batch, start, stop = locate_item(item, table, sizes)
+    head = key_head * sizes[3] + member
+    betas = vectors + ((item.to(gl.int64) * sizes[3] + member) * VECTORS + BETA) * CHUNK
     v, dv = open_rows(v, batch, head), open_rows(dv, batch, head)
     columns = gl.arange(0, K, gl.SliceLayout(0, COALESCED))[None, :]
     for first in range(0, stop - start, 16):
         rows = first + gl.arange(0, 16, gl.SliceLayout(1, COALESCED))[:, None]
-        beta, tokens = gl.load(vectors + BETA * CHUNK + rows), start + rows
+        beta, tokens = gl.load(betas + rows), start + rows
         small = ~divisible(beta, False) & (tokens < stop) & (columns < v.width)
         z = gl.load(dv.base + tokens * dv.stride + columns, small, 0).to(gl.float32)
         values = gl.load(v.base + tokens * v.stride + columns, small, 0)
@@ -140,7 +165,7 @@ def _finish_small_rows(v: Value, dv: Value, at: Head, place: Value) -> None:
 def for_keys(
     grad: gl.tensor, rings: Value, at: Head, k: Value, v: Value, dv: Value, place: Value
 ) -> gl.tensor:
-    """dK, but for dPᵀQ. `place` is the batch row, head, first token, end and vectors in memory."""
+    """dK, but for dPᵀQ. `place` is what `_finish_small_rows` needs to find the head in memory."""
     tokens, states = rings[1], rings[2]
     z = take(tokens, 3 * at.number + 1)
     recalling = multiply(z, take(states, 2 * at.number))
@@ -149,33 +174,34 @@ def for_keys(
     owed, rho = gl.where(large, 1.0, beta), gl.exp2(last_sum(at.vectors, at.stage) - sums)
     part = warpgroup_mma_wait(0, [recalling])
     release(states, 2 * at.number)
+    _release_result(rings[0], at)
     grad, along = _add(grad, part, -gamma * owed, k)
-    write_vector(at.terms, KEY_STATE, _after(grad, along * gamma * norm, place[2]))
+    write_vector(at.terms, KEY_STATE, _after(grad, along * gamma * norm, at.number))
 
     u = take(tokens, 3 * at.number + 2)
     part = warpgroup_mma_wait(0, [multiply(u, take(states, 2 * at.number + 1))])
     release(states, 2 * at.number + 1)
     grad, along = _add(grad, part, rho, k)
-    write_vector(at.terms, KEY_OUTGOING, _after(grad, along * rho * norm, place[2]))
+    write_vector(at.terms, KEY_OUTGOING, _after(grad, along * rho * norm, at.number))
     betas = _vector(at, BETA, gl.BlockedLayout([2], [32], [4], [0]))
-    real = gl.arange(0, CHUNK, betas.type.layout) < place[3] - place[2]
-    if gl.max((real & ~divisible(betas, False)).to(gl.int32), 0) > 0:
+    if gl.max((~divisible(betas, False)).to(gl.int32), 0) > 0:
         _finish_small_rows(v, dv, at, place)
 
     pairs, scores = _pairs(tokens, at, z, u, k, k)
     d_beta = diagonal(pairs) / (beta * beta)
     e = gl.where(lag() > 0, -pairs * _decay(at, sums), 0.0)
-    w, e = e * scores, e * owed[:, None]
+    across = _vector(at, KEY_NORM, COLUMN)[None, :]
+    d_beta = gl.where(large, d_beta, gl.sum(e * across * scores, 1) * norm)
+    write_vector(at.terms, D_BETA, d_beta)
     # Registers have no room to sum E over the heads, so each adds its own, by way of dV's tile.
-    square = z.slice(0, CHUNK, 1)
-    square.store((e * norm[:, None]).to(k.dtype))
-    left = left_operand(e * _vector(at, KEY_NORM, COLUMN)[None, :], k)
-    fence_async_shared()
-    gl.thread_barrier()
+    square, left = z.slice(0, CHUNK, 1), left_operand(e * across * owed[:, None], k)
+    rounded = to_bfloat16(e * (owed * norm)[:, None])
+    publish(square, rounded)
     adding = warpgroup_mma(left, k, grad, is_async=True)
     adding = warpgroup_mma(turned(square), k, adding, is_async=True)
-    write_vector(at.terms, D_BETA, gl.where(large, d_beta, gl.sum(w, 1) * norm))
-    write_vector(at.terms, PAIRS, _imbalance(w * (owed * norm)[:, None]))
+    # KKᵀ is symmetric, so W's column sums are row sums with that tile turned.
+    columns = gl.sum(turned(square).load(SQUARE) * scores, 1) * norm
+    write_vector(at.terms, PAIRS, gl.sum(rounded * (scores * across), 1) - columns)
     grad, left = warpgroup_mma_wait(0, [adding, left])
     release(tokens, 3 * at.number + 1, 2)
     return grad

@@ -1,0 +1,31 @@
+"""`_kernels.inverse` for four warps, in float16 only."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from ops_common._gluon import copy_out, publish, turned
+from ops_common._recurrence.hopper.inverse import invert, workspace
+from ops_common._recurrence.hopper.squares import SQUARE, constant
+from ops_common._tile import Value, to_bfloat16
+
+
+@gluon.jit
+def largest(x: gl.tensor) -> gl.tensor:
+    """In each row."""
+    return gl.max(gl.abs(x.to(gl.float32)), 1)
+
+
+@gluon.jit
+def store_inverse(Aab: gl.tensor, target: Value, tile: Value, place: Value) -> gl.tensor:
+    """Write T by way of `tile`, and return whether it overflowed."""
+    inverse = invert(Aab, workspace())
+    rounded = to_bfloat16(inverse)
+    turned(tile).store((inverse - rounded.to(gl.float32)).to(gl.bfloat16))
+    gl.thread_barrier()
+    publish(tile, rounded + tile.load(SQUARE) - constant("eq", 0.5))
+    copy_out(target, tile, place[0], place[1], place[2], place[3], 0)
+    overflowed = gl.sum(gl.sum(inverse, 1), 0) * 0.0 != 0.0
+    tma.store_wait(0)
+    tile._keep_alive()
+    return overflowed

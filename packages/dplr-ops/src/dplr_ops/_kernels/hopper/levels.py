@@ -1,0 +1,131 @@
+"""`_kernels.levels` for up to 64 channels.
+
+Chunks whose inverse is `BEYOND_FLOAT16` are left to the plain kernel.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
+
+from dplr_ops._kernels.halving import ones_where, own_items
+from dplr_ops._kernels.hopper.decay import log_decay, publish_parts
+from dplr_ops._kernels.hopper.halving import LEVELS, decayed_factors, partings, turn
+from dplr_ops._kernels.hopper.inverse import largest, store_inverse
+from dplr_ops._kernels.inverse import BEYOND_FLOAT16, LARGEST_ENTRY
+from dplr_ops._kernels.operands import Operands
+from ops_common._gluon import ROWS as CHUNK
+from ops_common._gluon import (
+    copy_in,
+    copy_out,
+    make_barriers,
+    multiply,
+    publish,
+    source,
+    turned,
+)
+from ops_common._recurrence.chunks import chunk_at
+from ops_common._recurrence.hopper.squares import SQUARE, allocate, constant, masked
+from ops_common._replay import launch
+from ops_common._tile import Value, exp, to_bfloat16
+
+
+@gluon.jit
+def _with_diagonal(x: gl.tensor, own: gl.tensor) -> gl.tensor:
+    return masked(x, "gt") + constant("eq", 1.0) * own.to(gl.bfloat16)[:, None]
+
+
+@gluon.jit
+def _scores(tiles: Value, scale: gl.tensor, tokens: gl.tensor, DECAY: gl.constexpr) -> Value:
+    """Leave Aqk, Aqb and Aak in the first three tiles. Return Aab, and `entry_sizes`' peak."""
+    w, q, k, a, b = tiles
+    low, P, R = allocate(gl.bfloat16), allocate(gl.bfloat16), allocate(gl.bfloat16)
+    g, scaled = log_decay(w.load(SQUARE), tokens, DECAY), q.load(SQUARE) * scale
+    own_k, own_b = gl.sum(scaled * k.load(SQUARE), 1), gl.sum(scaled * b.load(SQUARE), 1)
+    size = gl.maximum(largest(a.load(SQUARE)), largest(b.load(SQUARE)))
+    q.store((scaled * exp(g.to(gl.float32))).to(gl.bfloat16))
+    parts, inward = publish_parts(g, (w, low)), partings()
+    Aqk = gl.zeros([CHUNK, CHUNK], gl.bfloat16, SQUARE)
+    mixed, Aab = Aqk, Aqk.to(gl.float16)
+    for level in tl.range(1, LEVELS + 1, disable_licm=True):
+        inward = turn(inward, level)
+        decayed_factors(P, R, (q, k, a, b), parts, inward, level, gl.float32)
+        products = warpgroup_mma_wait(0, [multiply(P, turned(P)), multiply(P, turned(R))])
+        pairs = ones_where(inward, "eq", level)
+        Aqk += pairs * to_bfloat16(products[0])
+        mixed += pairs * to_bfloat16(products[1])
+        # The same ones in float16.
+        pairs = gl.inline_asm_elementwise(
+            "and.b32 $0, $1, 0x3C003C00;", "=r,r", [pairs], gl.float16, True, 2
+        )
+        Aab += pairs * warpgroup_mma_wait(0, [multiply(R, turned(R))]).to(gl.float16)
+        gl.thread_barrier()
+    w.store(_with_diagonal(Aqk, own_k))
+    q.store(_with_diagonal(mixed, own_b))
+    publish(turned(k), masked(mixed, "lt"))
+    return Aab, gl.max(size, 0)
+
+
+@gluon.jit(do_not_specialize=["length", "heads", "items", "group", "forward"])
+def _dplr_levels(
+    w: Value,
+    q: Value,
+    k: Value,
+    a: Value,
+    b: Value,
+    qk: Value,
+    qb: Value,
+    ak: Value,
+    inverses: Value,
+    hard: gl.tensor,
+    scale: gl.float32,
+    table: Value,
+    length: gl.tensor,
+    heads: gl.tensor,
+    forward: gl.tensor,
+    items: gl.tensor,
+    group: gl.tensor,
+    DECAY: gl.constexpr,
+) -> None:
+    lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
+    first, end = own_items(hard, items, group, lanes, 1)
+    sources, targets, full = (w, q, k, a, b), (qk, qb, ak), make_barriers(1, 1).index(0)
+    tiles: Value = ()
+    for _ in gl.static_range(len(sources)):
+        tiles += (allocate(gl.bfloat16),)
+    done = 0
+    for item in tl.range(first, end, disable_licm=True):
+        if gl.load(hard + item) != 0:
+            batch, start, stop = chunk_at(item // heads, table, length, CHUNK)
+            head = item % heads
+            mbarrier.expect(full, len(sources) * w.block_type.nbytes)
+            for i in gl.static_range(len(sources)):
+                copy_in(sources[i], full, tiles[i], batch, head, start, stop)
+            mbarrier.wait(full, done & 1)
+            Aab, size = _scores(tiles, scale, stop - start, DECAY)
+            for i in gl.static_range(len(targets)):
+                copy_out(targets[i], tiles[i], batch, head, start, stop, 0)
+            if forward != 0:
+                overflowed = store_inverse(Aab, inverses, tiles[3], (batch, head, start, stop))
+                gl.store(hard + item, BEYOND_FLOAT16, overflowed | (size > LARGEST_ENTRY))
+            tma.store_wait(0)
+            gl.thread_barrier()
+            done += 1
+
+
+def prepare_hard(x: Operands, forward: bool) -> None:
+    programs, groups = x.hard_groups
+    launch(
+        _dplr_levels,
+        (programs,),
+        *(source(t, 64, 64) for t in (x.w, x.q, x.k, x.a, x.b, *x.scores, x.kept.inverses)),
+        x.kept.hard,
+        x.shared["scale"],
+        x.chunks.table,
+        x.chunks.length,
+        x.heads,
+        int(forward),
+        **groups,
+        DECAY=x.shared["DECAY"],
+        num_warps=4,
+    )

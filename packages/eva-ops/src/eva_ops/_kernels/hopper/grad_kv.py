@@ -1,0 +1,235 @@
+"""`_kernels.grad_kv` in Gluon.
+
+A tile of keys meets its segment's queries from the end, where its neighbours start too and share
+the cache. Each step's 64 queries come once for every head of the group. Past the end the copies
+give zeros for q, dO, lse and δ, which add nothing, so only the diagonal needs a mask.
+"""
+
+from typing import Any
+
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from eva_ops._kernels.grad_pool import parameter_sums
+from eva_ops._kernels.hopper.grad_pool import pooling_gradients, workspace
+from eva_ops._kernels.hopper.queue import (
+    SIZES,
+    TILE,
+    launch_queue,
+    make_mailbox,
+    post,
+    receive,
+    serve,
+    sources,
+    tile_width,
+)
+from eva_ops._kernels.operands import Operands
+from eva_ops._kernels.segments import Segment
+from ops_common._gluon import (
+    ROWS,
+    Ring,
+    claim,
+    copy_in,
+    copy_out,
+    fetch,
+    keep_order,
+    left_operand,
+    locate,
+    make_ring,
+    multiply,
+    product_layout,
+    publish,
+    release,
+    take,
+    turned,
+)
+from ops_common._gluon import TILE as SHARED
+from ops_common._sizes import cdiv
+from ops_common._tile import LOG2E, Value
+
+_STAGES = gl.constexpr(4)
+_SCORES = gl.constexpr(product_layout(64))
+
+
+@gluon.jit
+def _fetch_held(held: Ring, count: Value, keys: Value, tile: Value, HALF: gl.constexpr) -> None:
+    for i in gl.static_range(2):
+        fetch(held, count + i, keys[i], tile[0], tile[1], tile[2] + HALF * ROWS, tile[3])
+
+
+@gluon.jit
+def _plan(
+    context: Value, mailbox: Ring, tile: Value, segment: Segment, done: Value, count: Value
+) -> gl.tensor:
+    held, stream, d_outs, vectors, keys, q, d_out, statistics, heads, group, length = context
+    batch, head, start, stop = tile
+    document = segment.document
+    end = gl.where(document.real, segment.stop, 0)
+    steps = gl.maximum(gl.cdiv(end - start, ROWS), 2)
+    # Nothing reads the summaries of a document's last window.
+    origin = gl.where(document.real & (segment.stop < document.stop), document.origin, -1)
+    post(mailbox, done, (batch, head, start, stop, steps, origin))
+
+    own = batch, head, start, gl.minimum(stop, end)
+    at, member = start + (steps - 1) * ROWS, 0
+    for step in range(steps * group):
+        stage, reader = claim(stream, count), head * group + member
+        full = stream.full.index(stage)
+        queries = at + gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [1], [0]))
+        pairs = statistics + ((batch.to(gl.int64) * heads * group + reader) * length + queries) * 2
+        for i in gl.static_range(2):
+            target = vectors.index(2 * stage + i)
+            async_copy.async_copy_global_to_shared(target, pairs + i, queries < end)
+        async_copy.mbarrier_arrive(full)
+        gl.thread_barrier()
+        mbarrier.expect(full, 2 * q.block_type.nbytes)
+        copy_in(q, full, stream.slots.index(stage), batch, reader, at, end)
+        copy_in(d_out, full, d_outs.index(stage), batch, reader, at, end)
+        # The last keys are done with only after the stages are, and their later half first.
+        if step == gl.minimum(_STAGES - 2, steps * group - 1):
+            _fetch_held(held, 4 * done, keys, own, 1)
+            _fetch_held(held, 4 * done + 2, keys, own, 0)
+        member, count = member + 1, count + 1
+        if member == group:
+            at, member = at - ROWS, 0
+    return count
+
+
+@gluon.jit
+def _produce(
+    context: Value, mailbox: Ring, queue: gl.tensor, sizes: Value, bounds: Value, earlier: Value
+) -> None:
+    serve(_plan, context, mailbox, queue, sizes, bounds, earlier, LATE_FIRST=False)
+
+
+@gluon.jit
+def _step(
+    grads: Value, tiles: Value, rings: Value, count: Value, scale2: Value, DIAGONAL: gl.constexpr
+) -> Value:
+    _, _, stream, d_outs, vectors = rings
+    COLUMN: gl.constexpr = gl.SliceLayout(0, _SCORES)
+    q, stage = take(stream, count), locate(stream, count)[0]
+    d_out = d_outs.index(stage)
+    scoring, weighing = multiply(tiles[0], turned(q)), multiply(tiles[1], turned(d_out))
+    lse = vectors.index(2 * stage).load(COLUMN)[None, :]
+    p = gl.exp2(warpgroup_mma_wait(1, [scoring]) * scale2 - lse)
+    if DIAGONAL:
+        keys = gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES))[:, None]
+        p = gl.where(gl.arange(0, ROWS, COLUMN)[None, :] >= keys, p, 0.0)
+    keep_order(stream, count)
+    delta = vectors.index(2 * stage + 1).load(COLUMN)[None, :]
+    dp, p = warpgroup_mma_wait(0, [weighing, p])
+    ds, p = left_operand(p * (dp - delta), q), left_operand(p, q)
+    dk = warpgroup_mma(ds, q, grads[0], is_async=True)
+    dv = warpgroup_mma(p, d_out, grads[1], is_async=True)
+    dk, dv, ds, p = warpgroup_mma_wait(0, [dk, dv, ds, p])
+    release(stream, count)
+    return dk, dv
+
+
+@gluon.jit
+def _consume(rings: Value, tensors: Value, pooling: Value, HALF: gl.constexpr) -> None:
+    mailbox, held, stream = rings[0], rings[1], rings[2]
+    dk, dv, sums, scale, group, sizes = tensors
+    D: gl.constexpr = held.slots.shape[2]
+    room = None if pooling is None else workspace(D)
+    done, count = 0, 0
+    batch, head, start, stop, steps, origin = receive(mailbox, done)
+    while stop > 0:
+        own, first = 4 * done + 2 - 2 * HALF, start + HALF * ROWS
+        if pooling is not None and (origin >= 0) & (first < stop):
+            slot = (batch.to(gl.int64) * sizes[0] + head) * gl.cdiv(sizes[1], TILE) + start // TILE
+            place = batch, head, first, gl.minimum(first + ROWS, stop), origin
+            own_sums = sums + (2 * slot + HALF) * 2 * D
+            grads = pooling_gradients(held, own, room, pooling, own_sums, place, sizes, scale)
+        else:
+            zeros = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+            grads = zeros, zeros
+        k, v = take(held, own), take(held, own + 1)
+        for DIAGONAL in gl.static_range(2):
+            for _ in tl.range(group if DIAGONAL else (steps - 1 - HALF) * group, disable_licm=True):
+                grads = _step(grads, (k, v), rings, count, scale * LOG2E, DIAGONAL)
+                count += 1
+        for _ in range(HALF * group):
+            take(stream, count)
+            release(stream, count)
+            count += 1
+
+        k.store((grads[0] * scale).to(k.dtype))
+        publish(v, grads[1])
+        copy_out(dk, k, batch, head, first, stop, 0)
+        copy_out(dv, v, batch, head, first, stop, 0)
+        tma.store_wait(0)
+        release(held, own)
+        release(held, own + 1)
+        done += 1
+        batch, head, start, stop, steps, origin = receive(mailbox, done)
+
+
+@gluon.jit(do_not_specialize=SIZES)
+def _eva_grad_kv(
+    k: Value,
+    v: Value,
+    q: Value,
+    d_out: Value,
+    dk: Value,
+    dv: Value,
+    statistics: gl.tensor,
+    pooling: Value,
+    sums: Value,
+    queue: gl.tensor,
+    bounds: Value,
+    scale: gl.float32,
+    items: gl.tensor,
+    heads: gl.tensor,
+    group: gl.tensor,
+    length: gl.tensor,
+    window: gl.tensor,
+    chunk: gl.tensor,
+    summaries: gl.tensor,
+    earlier: Value,
+) -> None:
+    mailbox, held, stream = make_mailbox(6), make_ring(k, 4, 1), make_ring(q, _STAGES, 2)
+    d_outs = gl.allocate_shared_memory(q.dtype, stream.slots.shape, SHARED)
+    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    vectors = gl.allocate_shared_memory(gl.float32, [2 * _STAGES, ROWS], FLAT)
+    rings = mailbox, held, stream, d_outs, vectors
+    # Only the pooling's backward reads summaries here, and only a shard's own.
+    tensors = (
+        dk,
+        dv,
+        sums,
+        scale,
+        group,
+        (heads, length, chunk, summaries if earlier is None else length // chunk),
+    )
+    context = held, stream, d_outs, vectors, (k, v), q, d_out, statistics, heads, group, length
+    sizes = items, heads, length, window, chunk, summaries
+    gl.warp_specialize(
+        [
+            (_consume, (rings, tensors, pooling, 0)),
+            (_consume, (rings, tensors, pooling, 1)),
+            (_produce, (context, mailbox, queue, sizes, bounds, earlier)),
+        ],
+        [4, 1],
+        [240, 24],
+    )
+
+
+def allocate_sums(x: Operands) -> Tensor:
+    return parameter_sums(x.k, 2 * cdiv(x.k.shape[2], TILE.value), tile_width(x))
+
+
+def grad_kv(x: Operands, rows: list[Tensor], *others: Any) -> None:
+    """`rows` are dO, dk and dv, and the `others` the statistics, the pooling and its sums."""
+    tiled = sources(x, ROWS.value, x.k, x.v, x.q, *rows)
+    launch_queue(_eva_grad_kv, x, x.queues[1], x.k.shape[1], *tiled, *others)
