@@ -89,6 +89,15 @@ def test_the_error_on_correlated_keys_is_against_float64(row, contender):
     assert 1e-4 < curves.at_cosine(row, contender, 0.9, "cpu")["error"] < 3e-3
 
 
+def test_a_block_mask_in_slabs_is_the_whole_one():
+    def sees(batch, head, query, key):
+        return (key <= query) & (key >= query // 1000 * 1000)
+
+    whole = eva.create_block_mask(sees, None, None, 4500, 4600, "cpu")
+    found = eva.block_mask(sees, 4500, 4600, "cpu")
+    torch.testing.assert_close(found.as_tuple()[2:10], whole.as_tuple()[2:10])
+
+
 def test_the_slow_peers_compile_together_and_after_our_ops():
     contenders = {"E1": "ab", "G1": "abc", "R1": "ab"}
     assert command.groups(contenders) == [
@@ -112,10 +121,11 @@ def test_charts_leave_out_what_failed(tmp_path):
 
 def test_the_table_shows_failures_and_nan():
     good = {"forward_ms": [2, 1], "training_ms": [3, 4], "peak_mib": 5, "first_call_s": 6}
+    good["threaded_ms"] = [9]
     good["errors"] = {"out": 1e-3, "dq": 1e-3, "dk": float("nan")}
-    good["variations"] = {"g = 0": {"forward_ms": [7], "training_ms": [8]}}
+    good["variations"] = {"g = 0": {"forward_ms": [7], "training_ms": [8], "threaded_ms": [9]}}
     row = {"floor": {"f": 0.5, "t": 2}, "results": {"a": good, "b": {"failure": "no memory"}}}
     lines = command.table({"rows": {"E1": row}}).splitlines()
-    assert lines[3] == "| E1 | a | 1.00 | 3.00 | 5 | 6 | 1.0e-03 | nan |"
-    assert lines[4] == "| E1 | a, g = 0 | 7.00 | 8.00 |  |  |  |  |"
+    assert lines[3] == "| E1 | a | 1.00 | 3.00 | 9.00 | 5 | 6 | 1.0e-03 | nan |"
+    assert lines[4] == "| E1 | a, g = 0 | 7.00 | 8.00 | 9.00 |  |  |  |  |"
     assert lines[5] == "| E1 | b | failed: no memory |"

@@ -51,8 +51,11 @@ def test_sound_descriptors(lines):
     assert unset_descriptors(listing(*lines, DESCRIBE)) == []
 
 
-def two_loops(guard="@P1 BRA 0x50", first="R2UR UR4, R8", second=OTHER):
-    code = [OTHER, guard, first, MULTIPLY, "@P0 BRA 0x20", second, MULTIPLY, "@P0 BRA 0x50"]
+SHARED = "HGMMA.64x64x16.F32.BF16 R24, gdesc[UR4], R24"
+
+
+def two_loops(guard="@P1 BRA 0x50", first="R2UR UR4, R8", second=OTHER, last=SHARED):
+    code = [OTHER, guard, first, SHARED, "@P0 BRA 0x20", second, last, "@P0 BRA 0x50"]
     return "\n".join(f"/*{16 * i:04x}*/  {line} ;" for i, line in enumerate(code))
 
 
@@ -62,8 +65,13 @@ def test_a_descriptor_from_a_skipped_loop():
 
 @pytest.mark.parametrize(
     "change",
-    [{"guard": OTHER}, {"first": "UIADD3 UR4, UR4, 0x2, URZ"}, {"second": "R2UR UR4, R8"}],
-    ids=["never_skipped", "carried", "set_anew"],
+    [
+        {"guard": OTHER},
+        {"first": "UIADD3 UR4, UR4, 0x2, URZ"},
+        {"second": "R2UR UR4, R8"},
+        {"last": MULTIPLY},
+    ],
+    ids=["never_skipped", "carried", "set_anew", "not_read"],
 )
 def test_sound_pairs_of_loops(change):
     assert skipped_descriptors(two_loops(**change)) == []

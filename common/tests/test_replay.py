@@ -1,6 +1,7 @@
 """Recorded launches, which need a real launcher."""
 
 import gc
+import threading
 import warnings
 import weakref
 
@@ -60,6 +61,19 @@ def test_anything_else_gets_its_own(add):
 def test_with_no_threads_to_be_had(add, monkeypatch):
     monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
     add(vector(64), vector(64))
+    assert add.runs == 1
+
+
+def test_a_failure_in_a_thread_is_retried(add, monkeypatch):
+    run = _add.run
+
+    def only_here(*args, **named):
+        if threading.current_thread() is not threading.main_thread():
+            raise SystemError("AST constructor recursion depth mismatch")
+        return run(*args, **named)
+
+    monkeypatch.setattr(_add, "run", only_here)
+    add(vector(32), vector(32))
     assert add.runs == 1
 
 

@@ -36,17 +36,17 @@ def floor(row: Row, ceilings: dict[str, float]) -> dict[str, float]:
 
 
 def _best_times(result: dict[str, Any]) -> list[str]:
-    return [f"{min(result[part]):.2f}" for part in ("forward_ms", "training_ms")]
+    return [f"{min(result[part]):.2f}" for part in ("forward_ms", "training_ms", "threaded_ms")]
 
 
 def table(report: dict[str, Any]) -> str:
     lines = [
-        "| row | | forward, ms | with backward, ms | peak, MiB | first call, s "
-        "| output error | worst gradient error |",
-        "| --- " * 8 + "|",
+        "| row | | forward, ms | with backward, ms | the same, two threads | peak, MiB "
+        "| first call, s | output error | worst gradient error |",
+        "| --- " * 9 + "|",
     ]
     for name, row in report["rows"].items():
-        cells = [["floor", *(f"{ms:.2f}" for ms in row["floor"].values()), "", "", "", ""]]
+        cells = [["floor", *(f"{ms:.2f}" for ms in row["floor"].values()), *[""] * 5]]
         for contender, r in row["results"].items():
             if "failure" in r:
                 cells.append([contender, f"failed: {r['failure']}"])

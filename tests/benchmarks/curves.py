@@ -1,7 +1,6 @@
 """How a contender's cost follows the length, and its error the likeness of the keys."""
 
 import dataclasses
-from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ def at_length(row: Any, contender: Contender, length: int, device: str = "cuda")
     inputs, d_outs = row.make_inputs(device)
     call = contender(row, inputs)
     measure.step(call, d_outs)
-    peak, time = measure.peak_mib(call, d_outs), measure.median(partial(measure.step, call, d_outs))
+    peak, time = measure.peak_mib(call, d_outs), measure.median(measure.parts(call, d_outs)[1])
     return {"training_ms": time, "peak_mib": peak}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from eva_ops import eva_agg, eva_attention, eva_prep_kv
 from tests.benchmarks.rows import NINE_DOCUMENTS, Call, Contender, Tensors
@@ -130,6 +130,23 @@ def evabyte(row: Row, inputs: Tensors, folder: Path) -> Call:
     return composed(row, inputs, prep.eva_prep_kv_func_triton, agg.eva_agg_func_triton)
 
 
+def block_mask(sees: Callable[..., Tensor], queries: int, keys: int, device: Any) -> BlockMask:
+    """`create_block_mask` in slabs of queries, since it holds a flag for every pair."""
+
+    def slab(first: int) -> BlockMask:
+        def shifted(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return sees(batch, head, query + first, key)
+
+        return create_block_mask(shifted, None, None, min(queries - first, 2048), keys, device)
+
+    slabs = [slab(first) for first in range(0, queries, 2048)]
+    fields = "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
+    joined: dict[str, Any] = {
+        name: torch.cat([getattr(x, name) for x in slabs], 2) for name in fields
+    }
+    return BlockMask.from_kv_blocks(**joined, mask_mod=sees, seq_lengths=(queries, keys))
+
+
 def flex(row: Row, inputs: Tensors) -> Call:
     """FlexAttention over summaries and tokens that are already pooled and joined, untimed."""
     q, k, v, mu, phi = inputs.values()
@@ -148,9 +165,7 @@ def flex(row: Row, inputs: Tensors) -> Call:
         summary = (key < first // row.chunk) & (key >= start // row.chunk)
         return summary | ((token >= first) & (token >= start) & (token <= query))
 
-    # Uncompiled, it would hold the whole mask: 114 GB at 327,680 tokens.
-    make_mask: Callable[..., Any] = torch.compile(create_block_mask, dynamic=False)
-    blocks = make_mask(sees, None, None, row.length, keys.shape[2], q.device)
+    blocks = block_mask(sees, row.length, keys.shape[2], q.device)
     attend: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     leaves = {"q": q, "keys": keys, "values": values}
     return Call(lambda: attend(q, keys, values, block_mask=blocks), leaves)

@@ -54,8 +54,17 @@ def step(call: Call, d_outs: list[Tensor]) -> Tensors:
 
 
 def parts(call: Call, d_outs: list[Tensor]) -> list[Callable[[], Any]]:
-    """The forward alone, and the step."""
-    return [torch.no_grad()(call.run), lambda: step(call, d_outs)]
+    """The forward alone, and the step with its backward on the calling thread.
+
+    A model hands over to autograd's thread once for all its ops. On a virtual machine that can take
+    longer than one op does.
+    """
+
+    def on_this_thread() -> Tensors:
+        with torch.autograd.set_multithreading_enabled(False):
+            return step(call, d_outs)
+
+    return [torch.no_grad()(call.run), on_this_thread]
 
 
 def peak_mib(call: Call, d_outs: list[Tensor]) -> float:
@@ -107,7 +116,8 @@ def warm_up(row: Row, contender: Contender, caches: str) -> dict[str, Any]:
 
 def _times(call: Call, d_outs: list[Tensor]) -> dict[str, Any]:
     forward, training = map(medians, parts(call, d_outs))
-    return {"forward_ms": forward, "training_ms": training}
+    threaded = [median(lambda: step(call, d_outs))]
+    return {"forward_ms": forward, "training_ms": training, "threaded_ms": threaded}
 
 
 def time_prepared() -> dict[str, Any]:

@@ -85,16 +85,19 @@ _met: set[Hashable] = set()
 
 def _build(log: list[_Launch], types: Hashable) -> list[_Built | None]:
     """In threads if the tensors' types or the kernels' constants are new: it will then compile."""
-    distinct = {x.variant: x for x in log}
-    if (variants := (types, *distinct)) not in _met:
+    firsts = {x.variant: i for i, x in reversed(list(enumerate(log)))}
+    jobs = {}
+    if (variants := (types, *firsts)) not in _met:
         _met.add(variants)
         device = (driver.active.get_current_device(),)
         threads = ThreadPoolExecutor(initializer=driver.active.set_current_device, initargs=device)
         # In threads, Triton's changes to the warning filters would outlive it. A Python that is
-        # shutting down starts no threads, and some releases cannot parse source in two at once.
-        with contextlib.suppress(RuntimeError, SystemError), warnings.catch_warnings(), threads:
-            list(threads.map(_Launch.build, distinct.values()))
-    return [x.build() for x in log]
+        # shutting down starts no threads.
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(), threads:
+            jobs = {i: threads.submit(log[i].build) for i in firsts.values()}
+    # Some releases of Python cannot parse source in two threads at once, so a failure is retried.
+    built = {i: job.result() for i, job in jobs.items() if job.exception() is None}
+    return [built[i] if i in built else x.build() for i, x in enumerate(log)]
 
 
 class _Address:

@@ -59,7 +59,7 @@ def test_compiles_within_shared_memory(card, itemsize, width, variant):
     example = call(variant, TYPES[itemsize][-bool(half)], width, "cpu", 64, heads)
     with compiling_for(card) as kernels:
         differentiate(triton_op, example.arguments)
-    assert {"_dplr_scan", "_dplr_hard_gradients"} <= {kernel.name for kernel in kernels}
+    assert {"_dplr_scan", "_dplr_gradients"} <= {kernel.name for kernel in kernels}
     assert defects(kernels, card) == []
 
 

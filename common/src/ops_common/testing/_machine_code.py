@@ -82,6 +82,15 @@ def unset_descriptors(listing: str) -> list[str]:
     return faults
 
 
+def _descriptors_read(text: str) -> str:
+    """With its left operand in registers, an HGMMA reads only the second of its two descriptors."""
+    return (
+        re.sub(r"(?<=gdesc\[UR)\d+", lambda x: str(int(x[0]) + 2), text)
+        if _parse("0", text).left
+        else text
+    )
+
+
 def _first_uses(code: list[tuple[int, str]]) -> tuple[dict[int, int], set[int]]:
     """The uniform registers that are read before any write, each with its address, and the rest."""
     read: dict[int, int] = {}
@@ -102,7 +111,7 @@ def skipped_descriptors(listing: str) -> list[str]:
 
     ptxas may do that where both multiply one tile, whose address is known only at run time.
     """
-    code = [(int(address, 16), text) for address, text in _LINE.findall(listing)]
+    code = [(int(address, 16), _descriptors_read(text)) for address, text in _LINE.findall(listing)]
     jumps = [
         (address, int(target[1], 16))
         for i, (address, text) in enumerate(code)
