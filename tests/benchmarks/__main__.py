@@ -17,7 +17,7 @@ ROWS: dict[str, Any] = eva.ROWS | wy.ROWS | dplr.ROWS
 
 
 def groups(contenders: dict[str, dict[str, Contender]]) -> list[list[tuple[str, str]]]:
-    """The rows and names that run together: as many as 16 cores and 80 GB have room for.
+    """The rows and names that run together, sized for 16 cores and an 80 GB GPU.
 
     The delta rules' peers take minutes to compile, so they all do that at once, after our ops.
     """
