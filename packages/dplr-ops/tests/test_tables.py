@@ -59,7 +59,13 @@ def test_compiles_within_shared_memory(card, itemsize, width, variant):
     example = call(variant, TYPES[itemsize][-bool(half)], width, "cpu", 64, heads)
     with compiling_for(card) as kernels:
         differentiate(triton_op, example.arguments)
-    assert {"_dplr_scan", "_dplr_gradients"} <= {kernel.name for kernel in kernels}
+    launched = {kernel.name for kernel in kernels}
+    # The twin of `gradients` may take the hard chunks too, and then has their levels' PTX.
+    merged = any(
+        x.name == "_dplr_gradients" and "set.eq.bf16x2" in x.asm.get("ptx", "") for x in kernels
+    )
+    assert {"_dplr_scan", "_dplr_gradients"} <= launched
+    assert ("_dplr_hard_gradients" in launched) != merged
     assert defects(kernels, card) == []
 
 
