@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import os
+import sys
 
 import hypothesis
 import pytest
@@ -110,6 +111,13 @@ def poisoned_memory():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_tapes():
+    """A tape would outlive the constants that a test has patched."""
+    if module := sys.modules.get("ops_common._tape"):
+        module.tapes.clear()
 
 
 def hasten_interpreter(assign):

@@ -117,6 +117,16 @@ def test_compiles_with_inductor(triton_op, same_bits):
         same_bits(differentiate(function, example.arguments), triton_op.run(example))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [{}, {"key": 24, "value": 40}], ids=["in place", "copied"])
+def test_a_tape_plays_on_other_tensors(triton_op, same_bits, sizes):
+    *earlier, example = [triton_op.example(seed=seed, **sizes) for seed in range(3)]
+    expected = triton_op.run(example)
+    for other in earlier:
+        triton_op.run(other)
+    same_bits(triton_op.run(example), expected)
+
+
 def capture(op, example):
     """A CUDA graph of the forward and backward, which fails if either waits for the GPU."""
     torch.use_deterministic_algorithms(False)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ops_common._recurrence import plan
+from ops_common._tape import tapes
 from ops_common.testing._accuracy import cotangent, measure, require, tensors
 from ops_common.testing._op import Op
 
@@ -179,8 +180,9 @@ def test_a_backward_in_two_halves(name, sizes, device, monkeypatch):
         example = example.replace(use_gate_in_kernel=True, A_log=rate, dt_bias=bias)
     whole = op.run(example)
     monkeypatch.setattr(plan, "LEAST_HALVED", 0)
+    tapes.clear()
     assert plan.worth_halving(example.arguments["k"], example.arguments["v"])
     halved = op.run(example)
     require(measure(halved, op.reference, example))
-    for result in halved, op.run(example):
+    for result in halved, op.run(example), op.run(example):
         torch.testing.assert_close(result, whole, rtol=0, atol=0)

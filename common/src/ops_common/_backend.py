@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ops_common import _device
+from ops_common._tape import no_tape
 
 Backend = Literal["auto", "triton", "torch"]
 
@@ -32,6 +33,7 @@ def choose_backend(backend: str, operand: Tensor) -> str:
 def load_backend(package: str, backend: str, operand: Tensor) -> ModuleType:
     """The module that implements `package`'s operators. Triton is first imported here."""
     if backend == "torch":
+        no_tape()
         return importlib.import_module(f"{package}._torch")
     if importlib.util.find_spec("triton") is None:
         raise ValueError("backend 'triton' needs the triton package; install it or pass 'torch'")
@@ -44,7 +46,4 @@ def load_backend(package: str, backend: str, operand: Tensor) -> ModuleType:
             f"backend='triton' needs GPU tensors, got tensors on {operand.device}; "
             "pass backend='torch', or set TRITON_INTERPRET=1 before starting Python"
         )
-    if operand.is_cuda:
-        # A new thread has no CUDA context until this, and Triton's descriptors need one.
-        torch.cuda.set_device(operand.device)
     return importlib.import_module(f"{package}._kernels")

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ops_common._backend import load_backend
+from ops_common._context import working_on
+from ops_common._tape import taped
 
 _LIBRARY = torch.library.Library("seqops", "FRAGMENT")
 
@@ -17,17 +19,17 @@ def define(
     """An operator that returns `allocate(*args)` after `fill(outputs, *args)`.
 
     `allocate` doubles as the fake implementation, so traced and real strides cannot disagree.
-    `fill` runs with the outputs' device current and autocast off.
+    `fill` runs with the outputs' device current and autocast off, and the two may be `taped`.
     """
 
     def run(*args: Any) -> list[Tensor]:
         outputs = allocate(*args)
-        with torch.cuda.device_of(outputs[0]), torch._C._DisableAutocast():
+        with working_on(outputs[0]):
             fill(outputs, *args)
         return outputs
 
     _LIBRARY.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, taped(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"seqops::{name}", allocate, lib=_LIBRARY)
     return getattr(torch.ops.seqops, name).default
 

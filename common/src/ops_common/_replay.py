@@ -9,9 +9,7 @@ A new sequence's kernels are compiled side by side.
 import collections
 import contextlib
 import contextvars
-import copy
 import functools
-import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -21,13 +19,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from triton.runtime import driver
+from triton.runtime.cache import triton_key
 
+from ops_common._binding import Binding
 from ops_common._configs import overridden
 from ops_common._device import interpreting
 from ops_common._memo import layouts
-
-# A function of the stream, these handles and then the kernel's arguments.
-_Built = tuple[Callable[..., None], list[Any]]
+from ops_common._tape import coincidences, no_tape, recorder
 
 
 class _Launch(NamedTuple):
@@ -36,14 +34,10 @@ class _Launch(NamedTuple):
     args: tuple[Any, ...]
     named: dict[str, Any]
 
-    def build(self) -> _Built | None:
-        """Compiling for an absent card gives none."""
+    def build(self) -> Any:
+        """The kernel, compiled and loaded. Compiling for an absent card gives None."""
         compiled = self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.named)
-        if compiled is None:
-            return None
-        start = functools.partial(compiled.run, *(*self.grid, 1, 1)[:3])
-        # The three Nones leave out Triton's launch hooks, which cost microseconds when unused.
-        return start, [compiled.function, compiled.packed_metadata, None, None, None]
+        return compiled if compiled is not None and compiled.run else None
 
     @property
     def variant(self) -> Hashable:
@@ -67,6 +61,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None
     # Fusion is the default, but Triton 3.9 warns unless it is asked for.
     named = {"enable_fp_fusion": True} | named
     if (log := _log.get()) is None:
+        no_tape()
         kernel[grid](*args, **named)
     else:
         log.append(_Launch(kernel, grid, args, named))
@@ -83,12 +78,13 @@ def compile_ahead(run: Callable[[], None]) -> None:
 _met: set[Hashable] = set()
 
 
-def _build(log: list[_Launch], types: Hashable) -> list[_Built | None]:
+def _build(log: list[_Launch], types: Hashable) -> list[Any]:
     """In threads if the tensors' types or the kernels' constants are new: it will then compile."""
     firsts = {x.variant: i for i, x in reversed(list(enumerate(log)))}
     jobs = {}
     if (variants := (types, *firsts)) not in _met:
         _met.add(variants)
+        triton_key()  # or every thread would hash Triton's library for itself
         device = (driver.active.get_current_device(),)
         threads = ThreadPoolExecutor(initializer=driver.active.set_current_device, initargs=device)
         # In threads, Triton's changes to the warning filters would outlive it. A Python that is
@@ -100,30 +96,13 @@ def _build(log: list[_Launch], types: Hashable) -> list[_Built | None]:
     return [built[i] if i in built else x.build() for i, x in enumerate(log)]
 
 
-class _Address:
-    """All that a compiled kernel's launcher asks of a tensor."""
-
-    def __init__(self, addresses: list[int], index: int) -> None:
-        self.data_ptr = functools.partial(addresses.__getitem__, index)
-
-
 class _Recording:
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.addresses: list[int] = []
         self.stream: Callable[[], int] = int
-        self.launches: list[_Built] = []
+        self.launches: list[Binding] = []
 
-    def detached(self, x: Any) -> Any:
-        """An argument with its tensors replaced by their places in `addresses`."""
-        if isinstance(x, Tensor):
-            return _Address(self.addresses, self.addresses.index(x.data_ptr()))
-        if hasattr(x, "block_shape"):
-            x = copy.copy(x)  # a descriptor, of Triton's or Gluon's
-            x.base = self.detached(x.base)
-        return tuple(map(self.detached, x)) if isinstance(x, tuple) else x
-
-    def record(self, run: Callable[[], None], types: Hashable) -> None:
+    def record(self, run: Callable[[], None], types: Hashable, addresses: list[int]) -> None:
         log: list[_Launch] = []
         token = _log.set(log)
         try:
@@ -133,10 +112,18 @@ class _Recording:
         device = driver.active.get_current_device()
         self.stream = functools.partial(driver.active.get_current_stream, device)
         self.launches = [
-            (built[0], [*built[1], *map(self.detached, x.values)])
-            for x, built in zip(log, _build(log, types), strict=True)
-            if built and all(x.grid)
+            Binding(compiled, x.grid, x.values, addresses)
+            for x, compiled in zip(log, _build(log, types), strict=True)
+            if compiled is not None and all(x.grid)
         ]
+        if not self.launches:
+            no_tape()  # they may have been compiled for an absent card
+
+    def repeat(self, addresses: list[int]) -> None:
+        with self.lock:
+            stream = self.stream()
+            for binding in self.launches:
+                binding(stream, addresses)
 
 
 class Repeater:
@@ -150,22 +137,19 @@ class Repeater:
         if overridden() or interpreting():
             run()
             return
-        addresses = [x.data_ptr() for x in tensors if x is not None]
+        sources = [x for x in tensors if x is not None]
+        addresses = [x.data_ptr() for x in sources]
         if self._middles:
-            rows = (x for x in tensors if x is not None and x.dim() > 1)
+            sources += (rows := [x for x in sources if x.dim() > 1])
             addresses += [x.data_ptr() + x.shape[0] // 2 * x.stride(0) * x.itemsize for x in rows]
-        # Tensors that share an address, or are not aligned, need recordings of their own.
-        key: Hashable = None
-        if len(set(addresses)) < len(addresses) or math.gcd(16, *addresses) < 16:
-            key = *map(addresses.index, addresses), *[address & 15 for address in addresses]
-        recording = self._recordings[key]
-        with recording.lock:
-            recording.addresses[:] = addresses
-            if not recording.launches:
-                recording.record(run, tuple(None if x is None else x.dtype for x in tensors))
-            stream = recording.stream()
-            for repeat, values in recording.launches:
-                repeat(stream, *values)
+        recording = self._recordings[coincidences(addresses)]
+        if not recording.launches:
+            with recording.lock:
+                types = tuple(None if x is None else x.dtype for x in tensors)
+                recording.record(run, types, addresses)
+        recording.repeat(addresses)
+        if (tape := recorder.get()) is not None:
+            tape.launched(recording.repeat, sources, addresses)
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ops_common._checks import check_length
+from ops_common._tape import no_tape
 
 Group: TypeAlias = dist.ProcessGroup
 
@@ -47,6 +48,7 @@ def own_shard(cp_group: Any, length: int) -> Shard:
 
 
 def find_group(name: Any) -> Group:
+    no_tape()
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ops_common._backend import choose_backend, load_backend
 from ops_common._checks import check_flag
+from ops_common._context import working_on
 from ops_common._dtypes import accumulator, autocast, autocast_type, common_type
 from ops_common._gradients import needs_gradient, with_gradient_of, without_gradient
 from ops_common._library import define_update
@@ -35,8 +36,7 @@ class _Plan:
 
     def __init__(self, op: "Stepper", p: Any, pooled: bool, with_final: bool, backend: str) -> None:
         self._op, self._settings = op, p[op.tensors :]
-        with torch.cuda.device_of(p.v):
-            self._module = load_backend(op.package, backend, p.v)
+        self._module = load_backend(op.package, backend, p.v)
         self._out = p.v.shape
         self._wide = accumulator(common_type(*p[: op.operands]))
         self._final = None
@@ -63,7 +63,7 @@ class _Plan:
             return self._launch(tensors)
         p, (indices, accepted) = self._problem(tensors), tensors[-2:]
         length, lengths, requests = p.v.shape[1], p.v.shape[1], None
-        with torch.cuda.device_of(p.v), torch._C._DisableAutocast():
+        with working_on(p.v):
             if p.cu_seqlens is not None and not (self._direct and self._repeat):
                 offsets = checked_offsets(p.cu_seqlens, length, p.v.device).clamp(0, length)
                 p, lengths = p._replace(cu_seqlens=offsets), offsets.diff()

@@ -12,6 +12,7 @@ from eva_ops._cache import EvaCache
 from eva_ops._problems import DECODING, Decoding
 from ops_common._backend import Backend, choose_backend, load_backend
 from ops_common._checks import IDS, check_shape, check_type, resolve_scale
+from ops_common._context import working_on
 from ops_common._dtypes import autocast, autocast_type, common_type
 from ops_common._gradients import without_gradient
 from ops_common._library import define_update, dense_like
@@ -30,7 +31,7 @@ def _allocate(backend: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tens
 
 def _run(backend: str, *fields: Any) -> Tensor:
     p, out = Decoding(*fields), _allocate(backend, *fields)
-    with torch.cuda.device_of(out), torch._C._DisableAutocast():
+    with working_on(out):
         module = load_backend("eva_ops", backend, out)
         if out.is_cpu:
             ends = p.positions + (p.q.shape[2] if p.counts is None else p.counts)
@@ -87,7 +88,7 @@ def _plan(tensors: Sequence[Any], settings: Sequence[Any]) -> Callable[..., Tens
     viewed = all(x.is_contiguous() for x in tensors[3:5])
     if not (p.q.is_cuda and uncast and viewed and choose_backend(backend, p.keys) == "triton"):
         return None
-    with torch.cuda.device_of(p.q):
+    with working_on(p.q):
         kind = load_backend("eva_ops", "triton", p.q).Steps
         if not kind.serves(p):
             return None

@@ -28,7 +28,7 @@ def pool_backward(
     outputs: list[Tensor], p: Pooling, saved: list[Tensor], d_pooled: list[Tensor]
 ) -> None:
     p = aligned_pooling(p)
-    inputs = pooling_inputs(pooling_tensors(p.mu, p.phi, saved, d_pooled))
+    inputs = pooling_tensors(p.mu, p.phi, saved, d_pooled)
     with staged(*outputs[:2]) as (dk, dv):
         _finish_sums(outputs[2:], grad_pool(p, inputs, dk, dv))
 

@@ -24,7 +24,7 @@ from eva_ops._kernels.segments import SIZES, Document, Row, place, round_down
 from eva_ops._kernels.summarise import Saved, saved_operands
 from eva_ops._problems import Pooling
 from ops_common._launch import aligned, dot_precision, pointer_operand
-from ops_common._replay import launch
+from ops_common._replay import launch, replay
 from ops_common._sizes import block_width, cdiv
 from ops_common._tile import Value, gather_rows, load_row, masked_exp2, open_rows, store_tile
 
@@ -210,29 +210,33 @@ def _eva_grad_pool(
     store_tile(open_rows(dv, batch, head), start, stop, v_grad)
 
 
-def grad_pool(p: Pooling, pooling: PoolingInputs, dk: Tensor, dv: Tensor) -> Tensor:
-    """Write `dk` and `dv`, and return the `parameter_sums`."""
+def grad_pool(p: Pooling, pooling: list[Tensor], dk: Tensor, dv: Tensor) -> Tensor:
+    """From the `pooling_tensors`, write `dk` and `dv`, and return the `parameter_sums`."""
     batch, heads, length, width = p.k.shape
     config = TABLE.lookup("eva.grad_pool", p.k.itemsize, max(width, p.v.shape[3]))
     slots = cdiv(length, config.resident)
     sums = parameter_sums(p.k, slots, block_width(width))
-    launch(
-        _eva_grad_pool,
-        (slots * batch * heads,),
-        *map(pointer_operand, (p.k, p.v)),
-        p.hidden,
-        pooling,
-        *map(pointer_operand, (dk, dv)),
-        sums,
-        p.scale,
-        slots=slots,
-        heads=heads,
-        length=length,
-        chunk=p.chunk,
-        TILE=config.resident,
-        K=block_width(width),
-        V=block_width(p.v.shape[3]),
-        PRECISION=dot_precision(p.k.dtype),
-        **config.options,
-    )
+
+    def run() -> None:
+        launch(
+            _eva_grad_pool,
+            (slots * batch * heads,),
+            *map(pointer_operand, (p.k, p.v)),
+            p.hidden,
+            pooling_inputs(pooling),
+            *map(pointer_operand, (dk, dv)),
+            sums,
+            p.scale,
+            slots=slots,
+            heads=heads,
+            length=length,
+            chunk=p.chunk,
+            TILE=config.resident,
+            K=block_width(width),
+            V=block_width(p.v.shape[3]),
+            PRECISION=dot_precision(p.k.dtype),
+            **config.options,
+        )
+
+    replay(run, [p.k, p.v, p.hidden, *pooling, dk, dv, sums], p.scale, p.chunk)
     return sums

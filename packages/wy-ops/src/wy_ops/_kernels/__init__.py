@@ -1,5 +1,6 @@
 """The Triton backend: each operator as a sequence of launches."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from ops_common._recurrence.chunks import Chunks, find_chunks
 from ops_common._recurrence.halves import count_pieces
 from ops_common._recurrence.plan import plan_scan
 from ops_common._recurrence.relay import Relay
+from ops_common._replay import replay
 from wy_ops._kernels import representation
 from wy_ops._kernels.gates import activate, grad_gates
 from wy_ops._kernels.gradients import gradients
@@ -107,31 +109,36 @@ def delta_rule_backward(
                 grad.copy_(total)
 
 
-def _open(p: Representation, *outputs: Tensor) -> tuple[Chunks, list[Tensor], list[Tensor]]:
-    """The chunks, then k, v and β, and the outputs with the rows of no sequence zeroed."""
+def _by_chunk(
+    kernel: Callable[[Chunks, list[Any]], None],
+    p: Representation,
+    rows: Sequence[Tensor],
+    others: Callable[[list[Tensor]], list[Tensor | None]],
+) -> None:
+    """Launch on k, v, β and `others(buffers)`, where the buffers stand for the output `rows`."""
     chunks = find_chunks(p.k.shape[0], p.k.shape[1], p.cu_seqlens, p.chunk)
-    chunks.fill_table()
-    chunks.clear_tail(*(targets := by_head(*outputs)))
-    return chunks, [*by_head(aligned(p.k), aligned(p.v)), p.beta.contiguous()], targets
+
+    def run() -> None:
+        chunks.fill_table()
+        chunks.clear_tail(*by_head(*buffers))
+        kernel(chunks, tensors)
+
+    with staged(*rows) as buffers:
+        tensors = [aligned(p.k), aligned(p.v), p.beta.contiguous(), *others(buffers)]
+        replay(run, [*tensors, p.cu_seqlens, chunks.table], kernel, p.chunk)
 
 
 def represent(outputs: list[Tensor], p: Representation, g: Tensor, matrices: int) -> None:
-    with staged(*outputs) as buffers:
-        chunks, inputs, targets = _open(p, *buffers)
-        unwanted = [None] * (2 - matrices)
-        representation.represent(chunks, [*inputs, g.contiguous(), *targets, *unwanted])
+    unwanted = [None] * (2 - matrices)
+    _by_chunk(representation.represent, p, outputs, lambda out: [g.contiguous(), *out, *unwanted])
 
 
 def recompute(outputs: list[Tensor], p: Representation, Aw: Tensor, Au: Tensor) -> None:
-    with staged(*outputs) as buffers:
-        chunks, inputs, targets = _open(p, *buffers)
-        matrices = by_head(aligned(Aw), aligned(Au))
-        representation.represent(chunks, [*inputs, None, *targets, *matrices])
+    matrices = aligned(Aw), aligned(Au)
+    _by_chunk(representation.represent, p, outputs, lambda out: [None, *out, *matrices])
 
 
 def represent_backward(outputs: list[Tensor], p: Representation, g: Tensor, *rest: Tensor) -> None:
     d_gates = outputs[2:] if p.cu_seqlens is None else [x.zero_() for x in outputs[2:]]
-    with staged(*outputs[:2]) as buffers:
-        chunks, inputs, targets = _open(p, *buffers)
-        inputs += [g.contiguous(), *by_head(*map(aligned, rest))]
-        representation.grad_represent(chunks, [*inputs, *targets, *d_gates])
+    inputs = g.contiguous(), *map(aligned, rest)
+    _by_chunk(representation.grad_represent, p, outputs[:2], lambda out: [*inputs, *out, *d_gates])

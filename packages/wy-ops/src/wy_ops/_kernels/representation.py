@@ -15,8 +15,10 @@ import triton
 import triton.language as tl
 
 from ops_common._launch import dot_precision, pointer_operand
+from ops_common._recurrence.call import by_head
 from ops_common._recurrence.chunks import Chunks, chunk_at
 from ops_common._recurrence.inverse import dither, inverse_precision, invert_unit_lower
+from ops_common._replay import launch
 from ops_common._tile import LOG2E, Rows, Value, load_tile, masked_exp2, open_rows, store_tile
 from wy_ops._configs import TABLE
 
@@ -161,12 +163,14 @@ def _wy_grad_represent(
 
 
 def _launch(kernel: Any, name: str, chunks: Chunks, tensors: list[Any], **constants: Any) -> None:
-    """`tensors` are the kernel's. Those with four axes are aligned `[B, H, T, D]`."""
+    """`tensors` are the kernel's. Those with four axes are aligned `[B, T, H, D]`."""
     k, v = tensors[:2]
     config = TABLE.lookup(name, k.itemsize, max(k.shape[3], v.shape[3]))
-    kernel[(chunks.slots * k.shape[1],)](
-        *(pointer_operand(x) if x is not None and x.dim() == 4 else x for x in tensors),
-        heads=k.shape[1],
+    launch(
+        kernel,
+        (chunks.slots * k.shape[2],),
+        *(pointer_operand(*by_head(x)) if x is not None and x.dim() == 4 else x for x in tensors),
+        heads=k.shape[2],
         COLUMNS=config.streamed,
         PRECISION=dot_precision(k.dtype),
         **constants,
