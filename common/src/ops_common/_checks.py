@@ -37,9 +37,10 @@ def check_type(
 
 def check_shape(name: str, x: Tensor, layout: str, sizes: Sequence[int | None]) -> None:
     """`layout` names the axes, as in `"B, H, T, D"`. A size of None is free."""
-    fits = x.dim() == len(sizes) and all(
-        size is None or size == given for size, given in zip(sizes, x.shape, strict=True)
-    )
+    shape = x.shape
+    fits = len(shape) == len(sizes)
+    for size, given in zip(sizes, shape, strict=False):
+        fits = fits and (size is None or size == given)
     if not fits:
         expected = ", ".join("*" if size is None else str(size) for size in sizes)
         raise ValueError(f"{name} must have shape [{layout}] = [{expected}], got {list(x.shape)}")

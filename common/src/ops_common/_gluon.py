@@ -61,11 +61,13 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Value:
 
 
 @gluon.jit
-def make_ring(like: Value, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+def make_ring(
+    like: Value, SLOTS: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1
+) -> Ring:
     """For the tiles of a `source`."""
     SHAPE: gl.constexpr = [SLOTS, like.block_shape[3], like.block_shape[4]]
     slots = gl.allocate_shared_memory(like.dtype, SHAPE, TILE)
-    return Ring(slots, make_barriers(SLOTS, 1), make_barriers(SLOTS, READERS))
+    return Ring(slots, make_barriers(SLOTS, WRITERS), make_barriers(SLOTS, READERS))
 
 
 @gluon.jit

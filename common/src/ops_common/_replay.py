@@ -137,10 +137,9 @@ class Repeater:
         if overridden() or interpreting():
             run()
             return
-        sources = [x for x in tensors if x is not None]
-        addresses = [x.data_ptr() for x in sources]
+        addresses, rows = [x.data_ptr() for x in tensors if x is not None], []
         if self._middles:
-            sources += (rows := [x for x in sources if x.dim() > 1])
+            rows = [x for x in tensors if x is not None and x.dim() > 1]
             addresses += [x.data_ptr() + x.shape[0] // 2 * x.stride(0) * x.itemsize for x in rows]
         recording = self._recordings[coincidences(addresses)]
         if not recording.launches:
@@ -149,7 +148,7 @@ class Repeater:
                 recording.record(run, types, addresses)
         recording.repeat(addresses)
         if (tape := recorder.get()) is not None:
-            tape.launched(recording.repeat, sources, addresses)
+            tape.launched(recording.repeat, [x for x in tensors if x is not None] + rows, addresses)
 
 
 @functools.lru_cache(maxsize=256)

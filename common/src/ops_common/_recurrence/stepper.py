@@ -59,7 +59,7 @@ class _Plan:
         return self._op.problem(*tensors[:-2], *self._settings)
 
     def __call__(self, tensors: Sequence[Any]) -> Results:
-        if self._direct and self._repeat and self._index == torch.cuda.current_device():
+        if self._direct and self._repeat and self._index == torch._C._cuda_getDevice():
             return self._launch(tensors)
         p, (indices, accepted) = self._problem(tensors), tensors[-2:]
         length, lengths, requests = p.v.shape[1], p.v.shape[1], None

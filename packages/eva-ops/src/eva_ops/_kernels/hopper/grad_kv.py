@@ -89,8 +89,7 @@ def _plan(
         for i in gl.static_range(2):
             target = vectors.index(2 * stage + i)
             async_copy.async_copy_global_to_shared(target, pairs + i, queries < end)
-        async_copy.mbarrier_arrive(full)
-        gl.thread_barrier()
+        async_copy.mbarrier_arrive(full, increment_count=False)
         mbarrier.expect(full, 2 * q.block_type.nbytes)
         copy_in(q, full, stream.slots.index(stage), batch, reader, at, end)
         copy_in(d_out, full, d_outs.index(stage), batch, reader, at, end)
@@ -198,7 +197,9 @@ def _eva_grad_kv(
     summaries: gl.tensor,
     earlier: Value,
 ) -> None:
-    mailbox, held, stream = make_mailbox(6), make_ring(k, 4, 1), make_ring(q, _STAGES, 2)
+    mailbox, held = make_mailbox(6), make_ring(k, 4, 1)
+    # The producer arrives once for the tiles, and once in each thread for lse and δ.
+    stream = make_ring(q, _STAGES, 2, WRITERS=1 + 32)
     d_outs = gl.allocate_shared_memory(q.dtype, stream.slots.shape, SHARED)
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     vectors = gl.allocate_shared_memory(gl.float32, [2 * _STAGES, ROWS], FLAT)
