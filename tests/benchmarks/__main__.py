@@ -74,7 +74,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="file to write")
     more = "also sweep lengths and correlated keys, and draw everything in this folder"
     parser.add_argument("--charts", type=Path, help=more)
-    parser.add_argument("--timeout", type=float, default=600, help="seconds allowed to compile")
+    parser.add_argument("--timeout", type=float, default=900, help="seconds allowed to compile")
     args = parser.parse_args()
 
     contenders = {row: ROWS[row].contenders(not args.no_peers, args.upstream) for row in args.rows}
