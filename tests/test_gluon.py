@@ -67,17 +67,22 @@ def test_chosen_on_hopper_under_the_release_that_ran_them(name, dtype, key, valu
     assert in_gluon(op, example) == (twins if _device.runs_gluon() else set())
 
 
+def odd_batch_stride(x):
+    return torch.nn.functional.pad(x.flatten(1), (0, 16))[:, :-16].view_as(x)
+
+
 @pytest.mark.offline
-@pytest.mark.parametrize("reason", ["override", "negative scale", "batch stride"])
+@pytest.mark.parametrize("reason", ["override", "negative scale", "batch stride", "head stride"])
 def test_the_plain_kernels_take_the_other_calls(reason):
     op = Op(EVA, "triton", "cpu", torch.bfloat16)
     example = op.example(batch=2, heads=2)
     if reason == "negative scale":
         example = example.replace(scale=-0.1)
+    k = example.arguments["k"]
     if reason == "batch stride":
-        k = example.arguments["k"]
-        rows = torch.nn.functional.pad(k.flatten(1), (0, 16))
-        example = example.replace(k=rows[:, :-16].view_as(k))
+        example = example.replace(k=odd_batch_stride(k))
+    if reason == "head stride":
+        example = example.replace(k=k[:, :1].expand_as(k))
     with plain_kernels() if reason == "override" else contextlib.nullcontext():
         assert in_gluon(op, example) == set()
 
@@ -158,13 +163,29 @@ def among_nans(x):
         lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
         lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
         lambda x: x[:1].expand_as(x),
+        odd_batch_stride,
     ],
-    ids=["among NaNs", "middle axes swapped", "batch inside", "batch broadcast"],
+    ids=["among NaNs", "middle axes swapped", "batch inside", "batch broadcast", "batch stride"],
 )
 def test_strides(op, layout):
     example = op.example(batch=3)
     rows = {name: layout(x) for name, x in example.operands.items()}
     op.check(example.replace(**rows))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_broadcast_heads(op, name):
+    example = op.example(batch=3)
+    x = example.arguments[name]
+    op.check(example.replace(**{name: x.narrow(example.axes[name].index("h"), 0, 1).expand_as(x)}))
+
+
+@pytest.mark.gpu
+def test_a_plain_backward_after_a_twins_forward(op):
+    example = op.example(batch=3)
+    results = op.run(example, incoming=lambda i, x: odd_batch_stride(cotangent(i, x)))
+    require(measure(results, op.reference, example))
 
 
 @pytest.mark.gpu

@@ -1,12 +1,14 @@
 """Any length, head size and memory layout."""
 
+import contextlib
+
 import pytest
 import torch
 
 from ops_common._recurrence import plan
 from ops_common._tape import tapes
 from ops_common.testing._accuracy import cotangent, measure, require, tensors
-from ops_common.testing._op import Op
+from ops_common.testing._op import Op, plain_kernels
 
 
 @pytest.mark.parametrize("length", [1, 2, 47, 48, 49, 129])
@@ -100,9 +102,12 @@ def test_strides_change_no_result_and_no_input(any_op, lay_out, same_bits):
     dense = {name: x.clone(memory_format=torch.contiguous_format) for name, x in strided.items()}
     results = any_op.run(example.replace(**strided), incoming=lambda i, x: lay_out(cotangent(i, x)))
     same_bits(strided, dense)
-    expected = any_op.run(
-        example.replace(**dense), incoming=lambda i, x: lay_out(cotangent(i, x)).contiguous()
-    )
+    # No Gluon twin takes broadcast heads, and the plain kernels round in other places.
+    heads_broadcast = lay_out is expanded_on_axis_1 and "bhtd" in example.output_axes
+    with plain_kernels() if heads_broadcast else contextlib.nullcontext():
+        expected = any_op.run(
+            example.replace(**dense), incoming=lambda i, x: lay_out(cotangent(i, x)).contiguous()
+        )
     torch.testing.assert_close(results, expected)
 
 
