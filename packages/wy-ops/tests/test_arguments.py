@@ -36,7 +36,7 @@ def test_the_delta_rule(rule, change, error, message):
         for name, x in change.items()
     }
     with pytest.raises(error, match=message):
-        rule.call(**rule.example(heads=2, group=2, value=16).replace(**change).arguments)
+        rule.call(**rule.example(heads=2, group=2, key=32, value=16).replace(**change).arguments)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_wy_prepare(prepare, change, error, message):
 
 
 def test_compat(prepare):
-    k, v, g, beta = prepare.example().floats.values()
+    k, v, g, beta = prepare.example(key=32).floats.values()
     Aw = k.new_zeros(1, 100, 1, 64)
     with pytest.raises(ValueError, match=r"Au must .* \[1, 100, 1, 64\], got \[1, 100, 1, 32\]"):
         compat.fwd_recompute_w_u(k, v, beta, Aw, k, None, None, False, 64)

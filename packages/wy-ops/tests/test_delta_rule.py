@@ -113,7 +113,7 @@ def test_an_empty_sequence_keeps_its_state_and_passes_its_gradient(rule):
 
 
 def test_offsets_with_no_sequence(rule):
-    example = rule.example(length=5).replace(initial_state=None)
+    example = rule.example(length=5, key=32, value=32).replace(initial_state=None)
     results = rule.run(rule.packed(example, 0))
     assert results["output1"].shape == (0, 1, 32, 32)
     assert not any(x.any() for x in results.values())
