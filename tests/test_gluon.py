@@ -7,7 +7,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ops_common import _device
 from ops_common.testing._accuracy import TOLERANCES, cotangent, measure, relative_error, require
 from ops_common.testing._offline import CARDS, compiling_for, defects
 from ops_common.testing._op import Op, plain_kernels
@@ -61,10 +60,10 @@ def in_gluon(op, example):
 
 @pytest.mark.offline
 @EACH_CASE
-def test_chosen_on_hopper_under_the_release_that_ran_them(name, dtype, key, value, twins):
+def test_chosen_on_hopper(name, dtype, key, value, twins):
     op = Op(name, "triton", "cpu", dtype)
     example = example_of(op, True, 200, key=key, value=value)
-    assert in_gluon(op, example) == (twins if _device.runs_gluon() else set())
+    assert in_gluon(op, example) == twins
 
 
 def odd_batch_stride(x):

@@ -24,14 +24,6 @@ def interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-@functools.cache
-def runs_gluon() -> bool:
-    """Gluon's interface moves between releases, and our kernels have run under this one."""
-    import triton
-
-    return triton.__version__.startswith("3.6.") and not interpreting()
-
-
 def current_device() -> Device:
     if interpreting():
         return INTERPRETER

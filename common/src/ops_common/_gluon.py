@@ -12,11 +12,12 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
 from ops_common._launch import head_step, strides
+from ops_common._releases import thread_barrier, tma_load, tma_store
 from ops_common._tile import Rows, Value
 
 # The rows of a product that four warps compute.
@@ -105,16 +106,14 @@ def copy_in(
     stop: Value,
     column: Value = 0,
 ) -> None:
-    tma.async_copy_global_to_shared(
-        x, _coordinates(x, batch, head, start, stop, column), full, tile
-    )
+    tma_load(x, _coordinates(x, batch, head, start, stop, column), full, tile)
 
 
 @gluon.jit
 def copy_out(
     x: Value, tile: Value, batch: Value, head: Value, start: Value, stop: Value, column: Value
 ) -> None:
-    tma.async_copy_shared_to_global(x, _coordinates(x, batch, head, start, stop, column), tile)
+    tma_store(x, _coordinates(x, batch, head, start, stop, column), tile)
 
 
 @gluon.jit
@@ -146,7 +145,7 @@ def release(ring: Ring, count: Value, READERS: gl.constexpr = 1) -> None:
 
     A consumer that alone reads a tile of a shared ring releases it for all the `READERS`.
     """
-    gl.thread_barrier()
+    thread_barrier()
     mbarrier.arrive(ring.empty.index(locate(ring, count)[0]), count=READERS)
 
 
@@ -160,7 +159,7 @@ def publish(tile: Value, x: gl.tensor) -> None:
     """Fill a tile for a product or the copy engine, which also get to see all earlier stores."""
     tile.store(x.to(tile.dtype))
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    thread_barrier()
 
 
 @gluon.jit

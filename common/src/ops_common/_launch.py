@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ops_common import _device
 from ops_common._configs import Config
-from ops_common._device import runs_gluon
+from ops_common._releases import SUPPORTED
 from ops_common._sizes import ALIGNMENT, block_width, padded
 
 
@@ -46,7 +46,9 @@ def head_step(x: Tensor) -> int | None:
 
 def gluon_twin(config: Config, module: str, *tensors: Tensor) -> Any:
     """The module of that name in the `hopper` beside it, if chosen and fit for these operands."""
-    if not (config.gluon and runs_gluon()) or None in map(head_step, tensors):
+    if not (config.gluon and SUPPORTED) or _device.interpreting():
+        return None
+    if any(head_step(x) is None for x in tensors):
         return None
     package, _, name = module.rpartition(".")
     return importlib.import_module(f"{package}.hopper.{name}")

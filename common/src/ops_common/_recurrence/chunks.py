@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ops_common._launch import pointer_operand
+from ops_common._launcher import launch
 from ops_common._recurrence.plan import slot_count
-from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, open_rows, store_tile
 

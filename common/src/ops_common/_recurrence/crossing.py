@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ops_common._launch import pointer_operand
+from ops_common._launcher import launch
 from ops_common._recurrence.relay import Relay
 from ops_common._recurrence.segments import (
     SIZES,
@@ -20,7 +21,6 @@ from ops_common._recurrence.segments import (
     ranks_crossed,
     segment_at,
 )
-from ops_common._replay import launch
 from ops_common._shards import all_gather
 from ops_common._sizes import cdiv
 from ops_common._tile import Rows, Value, load_tile, open_rows, store_tile

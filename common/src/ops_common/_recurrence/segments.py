@@ -20,9 +20,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ops_common._launch import exact_precision, pointer_operand
+from ops_common._launcher import launch
 from ops_common._recurrence.chunks import Chunks, last_start
 from ops_common._recurrence.plan import Split
-from ops_common._replay import launch
 from ops_common._sizes import block_width, cdiv
 from ops_common._tile import Rows, Value, load_tile, open_rows, store_tile
 

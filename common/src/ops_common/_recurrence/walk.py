@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ops_common._configs import Config
+from ops_common._launcher import launch
 from ops_common._recurrence.call import values_first
 from ops_common._recurrence.states import load_state, state_operand, store_state
-from ops_common._replay import launch
 from ops_common._sizes import block_width, cdiv
 from ops_common._tile import Value
 

@@ -37,8 +37,8 @@ from dplr_ops._kernels.pairs import (
 )
 from dplr_ops._kernels.triangles import pinned_lag
 from dplr_ops._problem import DeltaRule
+from ops_common._launcher import launch
 from ops_common._recurrence.call import by_head
-from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import LOG2E, Value, exp
 

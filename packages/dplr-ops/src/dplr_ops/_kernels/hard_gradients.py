@@ -45,7 +45,7 @@ from dplr_ops._kernels.pairs import (
     store_part,
 )
 from ops_common._configs import Config
-from ops_common._replay import launch
+from ops_common._launcher import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, exp, to_type
 

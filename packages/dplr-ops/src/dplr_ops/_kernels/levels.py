@@ -18,8 +18,8 @@ from dplr_ops._kernels.inverse import (
 )
 from dplr_ops._kernels.operands import Operands
 from dplr_ops._kernels.triangles import lag
+from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
-from ops_common._replay import launch
 from ops_common._tile import Value, exp, load_tile, open_rows, store_tile
 
 

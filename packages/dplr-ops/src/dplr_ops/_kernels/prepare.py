@@ -14,8 +14,8 @@ from dplr_ops._kernels.decay import MILD, log_decay, split, token_sums, wide_ope
 from dplr_ops._kernels.inverse import LARGEST_ENTRY, entry_sizes, invert, overflowed, pack_inverse
 from dplr_ops._kernels.operands import Operands
 from dplr_ops._kernels.triangles import centring, lag, pinned_lag
+from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
-from ops_common._replay import launch
 from ops_common._tile import Value, exp, load_tile, open_rows, store_tile
 
 

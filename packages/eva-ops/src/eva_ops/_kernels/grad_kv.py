@@ -17,7 +17,7 @@ from eva_ops._kernels.operands import Operands, streamed
 from eva_ops._kernels.query_stream import Readers, key_gradients
 from eva_ops._kernels.segments import SIZES, Row, place, segment_at, token_tiles
 from ops_common._launch import pointer_operand
-from ops_common._replay import launch
+from ops_common._launcher import launch
 from ops_common._sizes import block_width
 from ops_common._tile import Value, load_tile, open_rows, store_tile
 

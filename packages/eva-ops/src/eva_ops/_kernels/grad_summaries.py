@@ -22,7 +22,7 @@ from eva_ops._kernels.segments import (
 )
 from ops_common import _device
 from ops_common._launch import pointer_operand
-from ops_common._replay import launch
+from ops_common._launcher import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, load_tile, open_rows, store_tile
 

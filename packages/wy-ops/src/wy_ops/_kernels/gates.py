@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ops_common._launcher import launch
 from ops_common._recurrence.chunks import Chunks, chunk_at
-from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import LOG2E, Value
 from wy_ops._kernels.vectors import BETA, G_LOW, G, divisible, open_vectors

@@ -24,8 +24,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ops_common._launch import operand, pointer_operand
+from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
-from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, gather_rows, load_tile, open_rows, scatter_rows, store_tile
 from wy_ops._kernels.gates import (

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from ops_common._launch import pointer_operand
+from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
-from ops_common._replay import launch
 from ops_common._tile import Value, load_tile, open_rows, store_tile
 from wy_ops._kernels.operands import Operands
 

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from ops_common._launch import operand, triton_type
+from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
 from ops_common._recurrence.inverse import dither, inverse_precision, invert_unit_lower
-from ops_common._replay import launch
 from ops_common._tile import Value, load_tile, open_rows, store_tile
 from wy_ops._kernels.norms import inverse_norm, squares
 from wy_ops._kernels.operands import Operands

@@ -15,10 +15,10 @@ import triton
 import triton.language as tl
 
 from ops_common._launch import dot_precision, pointer_operand
+from ops_common._launcher import launch
 from ops_common._recurrence.call import by_head
 from ops_common._recurrence.chunks import Chunks, chunk_at
 from ops_common._recurrence.inverse import dither, inverse_precision, invert_unit_lower
-from ops_common._replay import launch
 from ops_common._tile import LOG2E, Rows, Value, load_tile, masked_exp2, open_rows, store_tile
 from wy_ops._configs import TABLE
 

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ops_common._configs import Config
 from ops_common._launch import operand, pointer_operand
+from ops_common._launcher import launch
 from ops_common._recurrence.ends import first_state, leave_state, own_block
 from ops_common._recurrence.segments import SIZES, segment_at
 from ops_common._recurrence.states import state_operand
-from ops_common._replay import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, load_tile, open_rows, store_tile
 from wy_ops._kernels.operands import Operands, Scratch

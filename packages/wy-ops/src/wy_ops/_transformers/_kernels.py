@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops_common._replay import launch
+from ops_common._launcher import launch
 from ops_common._sizes import cdiv
 from ops_common._tile import Value
 

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from dplr_ops._kernels.decay import LOWEST, activate, split
 from ops_common._gluon import ROWS, left_operand, multiply, publish
 from ops_common._recurrence.hopper.squares import ROW, SQUARE
+from ops_common._releases import thread_barrier
 from ops_common._tile import Value
 
 
@@ -73,7 +74,7 @@ def decay_sums(
         high, low = split(g, gl.bfloat16)
         publish(tile, low)
         sums = _sums(weights, tile, None)
-        gl.thread_barrier()
+        thread_barrier()
         publish(tile, high)
         sums = _sums(weights, tile, sums)
     return g, sums

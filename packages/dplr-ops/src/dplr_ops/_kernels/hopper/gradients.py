@@ -30,9 +30,10 @@ from ops_common._gluon import (
     source,
     turned,
 )
+from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
 from ops_common._recurrence.hopper.squares import allocate
-from ops_common._replay import launch
+from ops_common._releases import thread_barrier
 from ops_common._tile import LOG2E, Value, exp
 
 CHUNK = ROWS
@@ -112,7 +113,7 @@ def _add_pairs(grads: Value, factors: Value, pairs: Value) -> Value:
         grad = warpgroup_mma(factors[0], pairs[2 * i], grads[i], is_async=True)
         sums += (warpgroup_mma(factors[1], pairs[2 * i + 1], grad, is_async=True),)
     sums = warpgroup_mma_wait(0, sums)
-    gl.thread_barrier()
+    thread_barrier()
     return sums
 
 
@@ -156,13 +157,13 @@ def _mild_gradients(
     sums += 0.0 * scale
 
     mbarrier.wait(full.index(1), 0)
-    gl.thread_barrier()
+    thread_barrier()
     for STRICT in gl.static_range(2):
         pairs = _both(z if STRICT else d_out, v, u)
         (ak if STRICT else qk).store(gl.where(i >= j + STRICT, pairs[0], 0.0).to(gl.bfloat16))
         (ab if STRICT else qb).store(gl.where(i >= j + STRICT, pairs[1], 0.0).to(gl.bfloat16))
     fence_async_shared()
-    gl.thread_barrier()
+    thread_barrier()
 
     mbarrier.wait(full.index(2), 0)
     half = exp(0.5 * total)

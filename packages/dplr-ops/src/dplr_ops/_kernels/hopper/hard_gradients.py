@@ -18,6 +18,7 @@ from dplr_ops._kernels.hopper.decay import log_decay, publish_parts, start_sums
 from dplr_ops._kernels.hopper.halving import LEVELS, decayed_factors, is_later, partings, turn
 from ops_common._gluon import left_operand, multiply, publish, turned
 from ops_common._recurrence.hopper.squares import COLUMN, SQUARE, constant, diagonal, masked
+from ops_common._releases import thread_barrier
 from ops_common._tile import Value, exp, to_bfloat16
 
 
@@ -32,7 +33,7 @@ def _from_state(
     decay = exp(warpgroup_mma_wait(2, [summing, weights])[0])
     first, second = warpgroup_mma_wait(0, products)
     first, second = to_bfloat16(first * decay), to_bfloat16(second * decay)
-    gl.thread_barrier()
+    thread_barrier()
     publish(state, factors[0].load(SQUARE) * first + factors[1].load(SQUARE) * second)
     weights = left_operand(constant("gt" if LATER else "lt", 1.0), state)
     adding = warpgroup_mma(weights, state, dg, is_async=True)
@@ -86,12 +87,12 @@ def hard_gradients(
     dg = gl.zeros(w.shape, gl.float32, SQUARE) + gl.convert_layout(through, COLUMN)[None, :]
     dq, da, dg = _from_state(dg, parts, (early, a), (d_out, z), state, LATER=False)
     dk, db, dg = _from_state(dg, parts, (k, b), (v, u), h, LATER=True)
-    gl.thread_barrier()
+    thread_barrier()
     YX, XX = states
     own_k = _both_triangles(YY, (d_out, v), (v, d_out)) * scale
     own_b = _both_triangles(YX, (d_out, u), (v, z)) * scale
     _both_triangles(XX, (z, u), (u, z))
-    gl.thread_barrier()
+    thread_barrier()
 
     P, R, terms, to_middle = values
     inward = partings()
@@ -110,7 +111,7 @@ def hard_gradients(
         dg = warpgroup_mma_wait(0, [adding])
 
     # From q' back to q, which also meets its own token's k and b.
-    gl.thread_barrier()
+    thread_barrier()
     z.store(da)
     v.store((dk + own_k * q.load(SQUARE)).to(gl.bfloat16))
     u.store((db + own_b * q.load(SQUARE)).to(gl.bfloat16))

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ops_common._gluon import copy_out, publish, turned
 from ops_common._recurrence.hopper.inverse import invert, workspace
 from ops_common._recurrence.hopper.squares import SQUARE, constant
+from ops_common._releases import thread_barrier
 from ops_common._tile import Value, to_bfloat16
 
 
@@ -22,7 +23,7 @@ def store_inverse(Aab: gl.tensor, target: Value, tile: Value, place: Value) -> g
     inverse = invert(Aab, workspace())
     rounded = to_bfloat16(inverse)
     turned(tile).store((inverse - rounded.to(gl.float32)).to(gl.bfloat16))
-    gl.thread_barrier()
+    thread_barrier()
     publish(tile, rounded + tile.load(SQUARE) - constant("eq", 0.5))
     copy_out(target, tile, place[0], place[1], place[2], place[3], 0)
     overflowed = gl.sum(gl.sum(inverse, 1), 0) * 0.0 != 0.0

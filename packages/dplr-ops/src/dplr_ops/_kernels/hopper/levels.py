@@ -24,9 +24,10 @@ from ops_common._gluon import (
     source,
     turned,
 )
+from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
 from ops_common._recurrence.hopper.squares import SQUARE, allocate, constant, masked
-from ops_common._replay import launch
+from ops_common._releases import thread_barrier
 from ops_common._tile import Value, exp, to_bfloat16
 
 
@@ -59,7 +60,7 @@ def _scores(tiles: Value, scale: gl.tensor, tokens: gl.tensor, DECAY: gl.constex
             "and.b32 $0, $1, 0x3C003C00;", "=r,r", [pairs], gl.float16, True, 2
         )
         Aab += pairs * warpgroup_mma_wait(0, [multiply(R, turned(R))]).to(gl.float16)
-        gl.thread_barrier()
+        thread_barrier()
     w.store(_with_diagonal(Aqk, own_k))
     q.store(_with_diagonal(mixed, own_b))
     publish(turned(k), masked(mixed, "lt"))
@@ -109,7 +110,7 @@ def _dplr_levels(
                 overflowed = store_inverse(Aab, inverses, tiles[3], (batch, head, start, stop))
                 gl.store(hard + item, BEYOND_FLOAT16, overflowed | (size > LARGEST_ENTRY))
             tma.store_wait(0)
-            gl.thread_barrier()
+            thread_barrier()
             done += 1
 
 

@@ -19,9 +19,9 @@ from ops_common._gluon import (
     source,
     turned,
 )
+from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
 from ops_common._recurrence.hopper.squares import COLUMN, ROW, SQUARE, allocate, constant
-from ops_common._replay import launch
 from ops_common._tile import LOG2E, Value
 
 

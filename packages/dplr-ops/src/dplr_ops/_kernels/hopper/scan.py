@@ -10,12 +10,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from dplr_ops._kernels.hopper.steps import TILES, Chunk, V, finish_step, start_step
 from dplr_ops._kernels.operands import Direction, Operands
 from ops_common._gluon import ROWS, TILE, copy_in, make_barriers, source
+from ops_common._launcher import launch
 from ops_common._recurrence.ends import Block, is_idle, own_block
 from ops_common._recurrence.hopper.ends import first_state, leave_state
 from ops_common._recurrence.hopper.squares import ROW
 from ops_common._recurrence.segments import SIZES, Segment, segment_at
 from ops_common._recurrence.states import state_operand
-from ops_common._replay import launch
+from ops_common._releases import thread_barrier
 from ops_common._sizes import cdiv
 from ops_common._tile import Value
 
@@ -114,7 +115,7 @@ def _dplr_scan(
         left = start_step(x, ((ak, qb, qk), scored), scale, not MAPPING, DECAY, REVERSE)
         # By now the last step's stores have read the other tiles.
         tma.store_wait(0)
-        gl.thread_barrier()
+        thread_barrier()
         flag, total = _request(sources, ring, verdicts, segment, block, step + 1, REVERSE)
         outputs = out, states, updates
         state = finish_step(state, x, left, (scored, hard_steps & 1), outputs, key, REVERSE)

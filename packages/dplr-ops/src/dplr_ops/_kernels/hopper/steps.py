@@ -26,6 +26,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from dplr_ops._kernels.hopper.decay import decay_sums, floored
 from ops_common._gluon import copy_in, copy_out, left_operand, multiply, publish, turned
 from ops_common._recurrence.hopper.squares import SQUARE, constant, masked
+from ops_common._releases import thread_barrier
 from ops_common._tile import LOG2E, Value, exp
 
 TILES = gl.constexpr(7)
@@ -85,7 +86,7 @@ def start_step(
     if x.hard:
         if DECAY == "log":
             publish(w, floored(w.load(SQUARE)))
-        gl.thread_barrier()
+        thread_barrier()
         sources, full = stored
         mbarrier.expect(full, 3 * sources[0].block_type.nbytes)
         copy_in(sources[0], full, _tile(x, A), x.batch, x.head, x.start, x.stop)
@@ -119,7 +120,7 @@ def _scores(
         ak = left_operand(_matrix(x, A, REVERSE), k)
         qb = left_operand(_matrix(x, T, REVERSE), k)
         qk = left_operand(_matrix(x, Q, REVERSE), k)
-        gl.thread_barrier()
+        thread_barrier()
     elif READS:
         first, second = multiply(a, turned(k)), multiply(q, turned(_tile(x, B)))
         products = warpgroup_mma_wait(0, [first, second, multiply(q, turned(k)), q, a])

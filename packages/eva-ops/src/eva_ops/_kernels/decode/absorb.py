@@ -14,7 +14,7 @@ from eva_ops._kernels.segments import SIZES, place
 from eva_ops._kernels.summarise import add_to_mean, finish_mean, logits_of, start_mean
 from eva_ops._problems import Decoding
 from ops_common._launch import pointer_operand
-from ops_common._replay import launch
+from ops_common._launcher import launch
 from ops_common._sizes import block_width, cdiv
 from ops_common._tile import LOG2E, Value, gather_rows, load_row, open_rows, scatter_rows
 

@@ -16,7 +16,7 @@ from eva_ops._kernels.segments import place
 from eva_ops._problems import Decoding
 from ops_common._device import current_device
 from ops_common._launch import dot_precision, pointer_operand
-from ops_common._replay import launch
+from ops_common._launcher import launch
 from ops_common._sizes import ALIGNMENT, block_width, cdiv
 from ops_common._tile import LOG2E, LOWEST, Value, load_tile, open_rows
 

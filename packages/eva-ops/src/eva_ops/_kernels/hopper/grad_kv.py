@@ -53,6 +53,7 @@ from ops_common._gluon import (
     turned,
 )
 from ops_common._gluon import TILE as SHARED
+from ops_common._releases import async_load
 from ops_common._sizes import cdiv
 from ops_common._tile import LOG2E, Value
 
@@ -88,7 +89,7 @@ def _plan(
         pairs = statistics + ((batch.to(gl.int64) * heads * group + reader) * length + queries) * 2
         for i in gl.static_range(2):
             target = vectors.index(2 * stage + i)
-            async_copy.async_copy_global_to_shared(target, pairs + i, queries < end)
+            async_load(target, pairs + i, queries < end)
         async_copy.mbarrier_arrive(full, increment_count=False)
         mbarrier.expect(full, 2 * q.block_type.nbytes)
         copy_in(q, full, stream.slots.index(stage), batch, reader, at, end)

@@ -12,7 +12,8 @@ from eva_ops._kernels.operands import Operands
 from eva_ops._kernels.segments import Row, segment_at
 from ops_common._device import current_device
 from ops_common._gluon import Ring, claim, locate, make_barriers, release, source
-from ops_common._replay import launch
+from ops_common._launcher import launch
+from ops_common._releases import thread_barrier
 from ops_common._sizes import cdiv
 from ops_common._tile import Value
 
@@ -34,7 +35,7 @@ def post(mailbox: Ring, count: gl.tensor, work: Value) -> None:
     for i in gl.static_range(len(work)):
         field = gl.full([1], work[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
         mailbox.slots.index(slot * len(work) + i).store(field)
-    gl.thread_barrier()
+    thread_barrier()
     mbarrier.arrive(mailbox.full.index(slot))
 
 

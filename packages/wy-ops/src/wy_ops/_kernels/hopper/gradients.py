@@ -33,8 +33,9 @@ from ops_common._gluon import (
     turned,
 )
 from ops_common._launch import pointer_operand
+from ops_common._launcher import launch
 from ops_common._recurrence.hopper.squares import COLUMN, ROW, SQUARE
-from ops_common._replay import launch
+from ops_common._releases import thread_barrier
 from ops_common._tile import Value
 from wy_ops._kernels.gates import TERMS
 from wy_ops._kernels.hopper.heads import WIDE, Head, for_keys, for_queries, locate_item
@@ -140,7 +141,7 @@ def _consume(
                 rk = read_vector(vectors.slots, stage, KEY_NORM, COLUMN)[None, :]
                 left = left_operand(pair_sum * rk, k)
                 grad = warpgroup_mma_wait(0, [warpgroup_mma(left, k, grad, is_async=True), left])[0]
-            gl.thread_barrier()
+            thread_barrier()
             mbarrier.arrive(finished.index(0))
             if not KEYS:
                 grad *= scale

@@ -14,11 +14,12 @@ from ops_common._gluon import (
     source,
     turned,
 )
+from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
 from ops_common._recurrence.hopper.inverse import invert, workspace
 from ops_common._recurrence.hopper.squares import COLUMN, ROW, allocate, diagonal, masked
 from ops_common._recurrence.inverse import dither_rows
-from ops_common._replay import launch
+from ops_common._releases import thread_barrier
 from ops_common._tile import Value
 from wy_ops._kernels.hopper.vectors import (
     BYTES,
@@ -89,7 +90,7 @@ def _wy_prepare(
     mbarrier.wait(full.index(2), 0)
     scores, gram, rq, rk = _pairs(tiles.index(0), tiles.index(1), scale, L2NORM)
     tiles._keep_alive()
-    gl.thread_barrier()
+    thread_barrier()
 
     room, score_tile, inverse_tile = workspace(), allocate(k.dtype), allocate(k.dtype)
     for member in range(group):
@@ -110,7 +111,7 @@ def _wy_prepare(
         copy_out(matrices, score_tile, slot, head, CHUNK, 2 * CHUNK, 0)
         inverse = invert(gram * decay * (-beta * rk)[:, None], room)
         tma.store_wait(0)
-        gl.thread_barrier()
+        thread_barrier()
         publish(inverse_tile, dither_rows(inverse, gl.arange(0, CHUNK, ROW), k.dtype))
         copy_out(matrices, inverse_tile, slot, head, 0, 2 * CHUNK, 0)
     tma.store_wait(0)

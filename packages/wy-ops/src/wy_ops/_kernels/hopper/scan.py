@@ -11,12 +11,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ops_common._gluon import ROWS, TILE, Ring, claim, copy_in, locate, make_barriers, source
+from ops_common._launcher import launch
 from ops_common._recurrence import segments
 from ops_common._recurrence.ends import Block, is_idle, own_block
 from ops_common._recurrence.hopper.ends import first_state, leave_state
 from ops_common._recurrence.segments import Segment, segment_at
 from ops_common._recurrence.states import state_operand
-from ops_common._replay import launch
+from ops_common._releases import thread_barrier
 from ops_common._sizes import cdiv
 from ops_common._tile import Value
 from wy_ops._kernels.hopper import steps
@@ -110,7 +111,7 @@ def _consume(
                 state = steps.backward(state, ring.slots, stage, outputs, staging, at, HALF)
             else:
                 state = steps.forward(state, ring.slots, stage, outputs, staging, at, HALF)
-            gl.thread_barrier()
+            thread_barrier()
             mbarrier.arrive(ring.empty.index(stage))
         leave_state(state, ends, segment, block, MAPPING, REVERSE)
         tma.store_wait(0)

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ops_common._gluon import copy_out, left_operand, multiply, publish, turned
 from ops_common._recurrence.hopper.squares import COLUMN, SQUARE
+from ops_common._releases import thread_barrier
 from ops_common._tile import Value
 from wy_ops._kernels.hopper.vectors import CHUNK, last_sum, read_vector
 from wy_ops._kernels.vectors import BETA, KEY_READ, KEY_WRITE, QUERY_READ, divisible
@@ -36,7 +37,7 @@ def _vector(vectors: Value, stage: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
 def _stage(tile: Value, x: gl.tensor, PENDING: gl.constexpr) -> None:
     """Fill a tile for the copy engine. `PENDING` later copies, of other tiles, may still run."""
     tma.store_wait(PENDING)
-    gl.thread_barrier()
+    thread_barrier()
     publish(tile, x)
 
 

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ops_common._gluon import ROWS
+from ops_common._releases import reinterpret, tma_load
 from ops_common._tile import Value
 from wy_ops._kernels.vectors import VECTORS, G
 
@@ -31,14 +31,14 @@ def allocate_vectors(STAGES: gl.constexpr) -> Value:
 @gluon.jit
 def copy_vectors(source: Value, full: Value, target: Value, index: gl.tensor) -> None:
     """`index` counts the heads of all slots."""
-    tma.async_copy_global_to_shared(source, [index * VECTORS, 0], full, target)
+    tma_load(source, [index * VECTORS, 0], full, target)
 
 
 @gluon.jit
 def read_vector(
     vectors: Value, stage: gl.tensor, WHICH: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.tensor:
-    rows = vectors._reinterpret(gl.float32, [vectors.shape[0] * VECTORS, CHUNK], _FLAT)
+    rows = reinterpret(vectors, gl.float32, [vectors.shape[0] * VECTORS, CHUNK], _FLAT)
     return rows.index(stage * VECTORS + WHICH).load(LAYOUT)
 
 
@@ -51,6 +51,6 @@ def write_vector(vectors: gl.tensor, WHICH: gl.constexpr, x: gl.tensor) -> None:
 @gluon.jit
 def last_sum(vectors: Value, stage: gl.tensor) -> gl.tensor:
     """G_end."""
-    cells = vectors._reinterpret(gl.float32, [vectors.shape[0] * VECTORS * CHUNK, 1], _FLAT)
+    cells = reinterpret(vectors, gl.float32, [vectors.shape[0] * VECTORS * CHUNK, 1], _FLAT)
     last = cells.index((stage * VECTORS + G + 1) * CHUNK - 1)
     return gl.max(last.load(gl.BlockedLayout([1], [32], [4], [0])), 0)

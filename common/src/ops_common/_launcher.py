@@ -1,0 +1,1 @@
+from ops_common._replay import launch as launch

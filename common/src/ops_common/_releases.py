@@ -1,0 +1,54 @@
+"""Everything that differs between Triton 3.6, 3.7, 3.8 and 3.9: Gluon's names and the C launcher.
+
+To support another release, extend this module, `SUPPORTED` and the bound in `pyproject.toml`.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+from triton.runtime import driver
+
+RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+SUPPORTED = (3, 6) <= RELEASE <= (3, 9)
+"""Any other release gets the plain kernels and Triton's own launcher."""
+
+# The old names of the copies still exist in 3.9, where they raise.
+if RELEASE >= (3, 8):
+    tma_load, tma_store, async_load = tma.async_load, tma.async_store, async_copy.async_load
+else:
+    tma_load, tma_store = tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
+    async_load = async_copy.async_copy_global_to_shared
+
+thread_barrier = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
+
+_shared = gl.shared_memory_descriptor
+reinterpret = _shared.reinterpret if RELEASE >= (3, 9) else _shared._reinterpret
+
+
+def tma_encoder() -> Callable[..., Any]:
+    """The C function that makes a `CUtensorMap`."""
+    utils = driver.active.utils
+    return utils.fill_tma_descriptor_tiled if RELEASE >= (3, 7) else utils.fill_tma_descriptor
+
+
+def direct_call(
+    compiled: Any, grid: list[Any], stream: Any, arguments: list[Any]
+) -> tuple[Callable[..., None], list[Any]]:
+    """A loaded kernel's C launcher, and what to call it with.
+
+    In `arguments`, each descriptor is its `CUtensorMap` followed by its shape and its strides.
+    """
+    launcher = compiled.run
+    function = launcher.launch
+    if inspect.isfunction(function):  # Triton's wrapper, which expands the descriptors
+        function = inspect.getclosurevars(function).nonlocals["launcher"]
+    first = *grid, stream, compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl
+    no_scratch, no_hooks = (None, None), (compiled.packed_metadata, None, None, None)
+    if RELEASE < (3, 7):
+        return function, [*first, *no_scratch, *no_hooks, *arguments]
+    signature = launcher.arg_annotations, launcher.kernel_signature
+    return function, [*first, *no_hooks, *no_scratch, *signature, tuple(arguments)]
