@@ -114,10 +114,10 @@ def poisoned_memory():
 
 
 @pytest.fixture(autouse=True)
-def no_earlier_tapes():
-    """A tape would outlive the constants that a test has patched."""
-    if module := sys.modules.get("ops_common._tape"):
-        module.tapes.clear()
+def no_earlier_plans():
+    """A plan would outlive the constants that a test has patched."""
+    if module := sys.modules.get("ops_common._plans"):
+        module.plans.clear()
 
 
 def hasten_interpreter(assign):

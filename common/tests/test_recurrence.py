@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ops_common._recurrence import plan
-from ops_common._recurrence.chunks import find_chunks
+from ops_common._recurrence.chunks import fill_table
 from ops_common._recurrence.gather import Slots
 from ops_common._recurrence.inverse import inverse_precision, invert_unit_lower
 from ops_common._recurrence.segments import segment_at
@@ -53,15 +53,16 @@ def test_slots_hold_each_token_once(device, lengths, spare):
         for first, stop in itertools.pairwise(offsets.tolist())
         for start in range(first, stop, 32)
     ]
-    chunks = find_chunks(1, length, offsets, 32)
-    chunks.fill_table()
-    assert [[start, stop] for start, stop in chunks.table.tolist() if start < stop] == expected
+    table = plan.allocate_table(offsets, offsets.new_empty(1, length), 32)
+    fill_table(offsets.long().repeat_interleave(2)[::2], table, length, 32)
+    assert torch.equal(table.offsets, offsets)
+    assert [[start, stop] for start, stop in table.bounds.tolist() if start < stop] == expected
 
     slots = Slots(length, offsets, 32, offsets.device)
     tokens = torch.arange(1, length + 1, device=device)[None, :, None]
     gathered = slots.gather(tokens)
     held = [row[row > 0].tolist() for row in gathered[0, :, 0]]
-    assert held == [list(range(start + 1, stop + 1)) for start, stop in chunks.table.tolist()]
+    assert held == [list(range(start + 1, stop + 1)) for start, stop in table.bounds.tolist()]
     assert torch.equal(slots.scatter(gathered), tokens * (tokens <= sum(lengths)))
 
 

@@ -244,7 +244,7 @@ def test_a_pool_made_in_inference_mode_serves_outside_it(rule, same_bits):
 def test_fake_tensors_launch_nothing(rule, monkeypatch):
     example = rule.example(length=1)
     rule.call(**example.arguments)
-    monkeypatch.setattr("ops_common._recurrence.stepper._Plan.__call__", None)
+    monkeypatch.setattr("ops_common._plans.cache._describe", None)
     with torch._subclasses.FakeTensorMode() as mode:
         fakes = {name: mode.from_tensor(x) for name, x in example.floats.items()}
         out, _ = rule.call(**example.replace(**fakes).arguments)

@@ -119,7 +119,7 @@ def test_compiles_with_inductor(triton_op, same_bits):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [{}, {"key": 24, "value": 40}], ids=["in place", "copied"])
-def test_a_tape_plays_on_other_tensors(triton_op, same_bits, sizes):
+def test_a_plan_runs_on_other_tensors(triton_op, same_bits, sizes):
     *earlier, example = [triton_op.example(seed=seed, **sizes) for seed in range(3)]
     expected = triton_op.run(example)
     for other in earlier:

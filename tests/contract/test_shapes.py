@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 
+from ops_common._plans import plans
 from ops_common._recurrence import plan
-from ops_common._tape import tapes
 from ops_common.testing._accuracy import cotangent, measure, require, tensors
 from ops_common.testing._op import Op, plain_kernels
 
@@ -185,7 +185,7 @@ def test_a_backward_in_two_halves(name, sizes, device, monkeypatch):
         example = example.replace(use_gate_in_kernel=True, A_log=rate, dt_bias=bias)
     whole = op.run(example)
     monkeypatch.setattr(plan, "LEAST_HALVED", 0)
-    tapes.clear()
+    plans.clear()
     assert plan.worth_halving(example.arguments["k"], example.arguments["v"])
     halved = op.run(example)
     require(measure(halved, op.reference, example))

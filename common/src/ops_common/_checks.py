@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ops_common._plans import is_tensor
+
 MAX_HEAD_SIZE = 256
 
 # Positions are 32-bit in the kernels, and a position plus a window must fit too.
@@ -27,7 +29,7 @@ def check_type(
     kind: tuple[str, tuple[torch.dtype, ...]],
     device: torch.device | None = None,
 ) -> None:
-    if not isinstance(x, Tensor):
+    if not is_tensor(x):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     if x.dtype not in kind[1]:
         raise TypeError(f"{name} must have {kind[0]}, got {x.dtype}")

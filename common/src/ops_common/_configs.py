@@ -81,7 +81,7 @@ class Table:
         return entries[min(key for key in entries if key[0] == itemsize and key[1] >= size)]
 
     def lookup(self, kernel: str, itemsize: int, head_size: int) -> Config:
-        config = self._entry(_device.current_device(), itemsize, head_size)[kernel]
+        config = self._entry(_device.current_device(), itemsize, int(head_size))[kernel]
         if kernel not in _overrides:
             return config
         gluon = config.gluon and _overrides[kernel].get("gluon", False)
@@ -91,10 +91,13 @@ class Table:
 # Not a context variable: autograd runs the backward on threads of its own.
 _overrides: dict[str, dict[str, Any]] = {}
 _kernels: set[str] = set()
+overrides_key = ""
+"""The overrides in force, as a part of every plan's key."""
 
 
-def overridden() -> bool:
-    return bool(_overrides)
+def _set_overrides(overrides: dict[str, dict[str, Any]]) -> None:
+    global _overrides, overrides_key
+    _overrides, overrides_key = overrides, repr(overrides) if overrides else ""
 
 
 @contextlib.contextmanager
@@ -111,10 +114,9 @@ def override_config(kernel: str, **settings: Any) -> Iterator[None]:
     if kernel not in _kernels:
         raise ValueError(f"kernel must be one of {sorted(_kernels)}, got {kernel!r}")
     dataclasses.replace(Config(16, 16, 1, 1), **settings)  # refuses bad settings now
-    before = dict(_overrides)
-    _overrides[kernel] = before.get(kernel, {}) | settings
+    before = _overrides
+    _set_overrides(before | {kernel: before.get(kernel, {}) | settings})
     try:
         yield
     finally:
-        _overrides.clear()
-        _overrides.update(before)
+        _set_overrides(before)

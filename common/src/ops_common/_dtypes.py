@@ -15,9 +15,10 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
-def autocast_type() -> torch.dtype | None:
-    """What GPU tensors are being cast to."""
-    return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+def autocast_type(x: Any) -> torch.dtype | None:
+    """What tensors on `x`'s device are being cast to. `x` need not have been checked."""
+    kind = "cuda" if getattr(x, "is_cuda", False) else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def common_type(*operands: Tensor) -> torch.dtype:
@@ -25,20 +26,13 @@ def common_type(*operands: Tensor) -> torch.dtype:
 
 
 def promote(*operands: Tensor) -> list[Tensor]:
-    """The operands in one common type, for an `autograd.Function`. The first has the key size."""
+    """The operands in one common type. The first has the key size."""
     operands = tuple(autocast(x) for x in operands)
     dtype = common_type(*operands)
     if operands[0].shape[-1] < 16:
         # Keys this short cannot help being correlated, and 16 bits then miss the accuracy bounds.
         dtype = accumulator(dtype)
-    return distinct(*(x if x.dtype == dtype else x.to(dtype) for x in operands))
-
-
-def distinct(*tensors: Any) -> list[Any]:
-    """Dynamo refuses a Function that is given one tensor twice, as in f(x, x, x)."""
-    if torch.compiler.is_compiling():
-        return [None if x is None else x.view_as(x) for x in tensors]
-    return list(tensors)
+    return [x if x.dtype == dtype else x.to(dtype) for x in operands]
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

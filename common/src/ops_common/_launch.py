@@ -16,6 +16,9 @@ from ops_common._configs import Config
 from ops_common._releases import SUPPORTED
 from ops_common._sizes import ALIGNMENT, block_width, padded
 
+# Launch options for a kernel with a `tl.device_assert`, which is compiled only in debug mode.
+ASSERTING = {"debug": True, "sanitize_overflow": False}
+
 
 class _Descriptor(TensorDescriptor):  # type: ignore[misc]
     def __post_init__(self) -> None:
@@ -58,10 +61,10 @@ def aligned(x: Tensor) -> Tensor:
     """`x` if its rows are contiguous and aligned, else a copy padded with zero columns."""
     width = x.shape[3]
     batch, head, row, column = strides(x)
-    if column == 1 and (x.data_ptr() | width | batch | head | row) % ALIGNMENT == 0:
+    if column == 1 and all(n % ALIGNMENT == 0 for n in (x.data_ptr(), width, batch, head, row)):
         return x
     copy = x.new_zeros(*x.shape[:3], padded(width))
-    copy[..., :width] = x
+    copy.narrow(3, 0, width).copy_(x)
     return copy
 
 
@@ -118,4 +121,4 @@ def staged(*outputs: Tensor) -> Iterator[list[Tensor]]:
     yield buffers
     for x, buffer in zip(outputs, buffers, strict=True):
         if buffer is not x:
-            x.copy_(buffer[..., : x.shape[-1]])
+            x.copy_(buffer.narrow(-1, 0, x.shape[-1]))

@@ -1,91 +1,161 @@
-"""Private PyTorch operators, which `torch.compile` takes whole and does not trace into."""
+"""Private PyTorch operators, which `torch.compile` and `torch.export` take whole.
 
-from collections.abc import Callable
+Each `define…` returns a function that calls the operator, or for a plain eager call goes straight
+to its implementation. Gradients belong to the operator, so a traced graph has them too.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ops_common._backend import load_backend
-from ops_common._context import working_on
-from ops_common._tape import taped
+from ops_common._dispatch import is_plain, needs_gradient, refuse_forward_mode
+
+Operator = Callable[..., list[Tensor]]
 
 _LIBRARY = torch.library.Library("seqops", "FRAGMENT")
 
 
-def define(
-    name: str, parameters: str, allocate: Callable[..., list[Tensor]], fill: Callable[..., None]
-) -> Callable[..., list[Tensor]]:
-    """An operator that returns `allocate(*args)` after `fill(outputs, *args)`.
-
-    `allocate` doubles as the fake implementation, so traced and real strides cannot disagree.
-    `fill` runs with the outputs' device current and autocast off, and the two may be `taped`.
-    """
-
-    def run(*args: Any) -> list[Tensor]:
-        outputs = allocate(*args)
-        with working_on(outputs[0]):
-            fill(outputs, *args)
-        return outputs
-
-    _LIBRARY.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
-    _LIBRARY.impl(name, taped(run), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"seqops::{name}", allocate, lib=_LIBRARY)
+def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    _LIBRARY.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"seqops::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.seqops, name).default
+
+
+def _below_autograd(operator: Any, args: Sequence[Any]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*args)
+
+
+def define(name: str, parameters: str, run: Operator, allocate: Operator) -> Operator:
+    """An operator with no gradients.
+
+    `allocate` is its fake implementation. `run` should use it too, so that the strides agree.
+    """
+    operator = _register(name, f"({parameters}) -> Tensor[]", run, allocate)
+
+    def call(*args: Any) -> list[Tensor]:
+        return run(*args) if is_plain(args) else operator(*args)
+
+    return call
+
+
+def define_differentiable(
+    name: str,
+    parameters: str,
+    run: Operator,
+    allocate: Operator,
+    save: Callable[..., list[Tensor]],
+    backward: Callable[..., Sequence[Tensor | None]],
+) -> Operator:
+    """An operator that is called as `(backend, *args)`, and gives a list of results.
+
+    `run` and `allocate` take `(backend, training, *args)`. In training their results are followed
+    by whatever else the backward needs. Autograd decides that at each call, so a graph that was
+    exported without gradients can still be trained.
+
+    `save(ctx, outputs, *args)` fills the context and returns the results among the outputs.
+    `backward(ctx, *d_results)` gives the gradients of the first `args`; the rest have none.
+    """
+    schema = f"(str backend, bool training, {parameters}) -> Tensor[]"
+    operator = _register(name, schema, run, allocate)
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, call: Operator, whole: bool, backend: str, *args: Any) -> Any:
+            outputs = call(backend, True, *args)
+            results = save(ctx, outputs, *args)
+            ctx.backend, ctx.counts = backend, (len(results), len(args))
+            if whole:
+                ctx.mark_non_differentiable(*outputs[len(results) :])
+            return tuple(outputs if whole else results)
+
+        @staticmethod
+        def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+            # `once_differentiable` would let a gradient penalty be silently zero.
+            if torch.is_grad_enabled():
+                raise NotImplementedError("this op has no second derivative; got create_graph=True")
+            results, args = ctx.counts
+            grads = backward(ctx, *incoming[:results])
+            return None, None, None, *grads, *[None] * (args - len(grads))
+
+    Function.__name__ = Function._backward_cls.__name__ = name  # type: ignore[attr-defined]
+
+    def autograd(backend: str, training: bool, *args: Any) -> list[Tensor]:
+        refuse_forward_mode(args)
+        if needs_gradient(args):
+            return list(Function.apply(operator, training, backend, *args))
+        return _below_autograd(operator, (backend, training, *args))
+
+    _LIBRARY.impl(name, autograd, "Autograd")
+
+    def call(backend: str, *args: Any) -> list[Tensor]:
+        if not is_plain(args):
+            return operator(backend, False, *args)
+        if needs_gradient(args):
+            return list(Function.apply(run, False, backend, *args))
+        return run(backend, False, *args)
+
+    return call
+
+
+def _raise(grad: Tensor, inputs: list[Tensor], reason: str) -> list[Tensor]:
+    raise NotImplementedError(reason)
+
+
+# An operator, since `torch.compile` traces a backward that may never run.
+_refuse = define(
+    "refuse",
+    "Tensor grad, Tensor[] inputs, str reason",
+    _raise,
+    lambda grad, inputs, reason: [torch.empty_like(x) for x in inputs],
+)
+
+
+class _Refused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, reason: str, run: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
+        ctx.reason = reason
+        ctx.save_for_backward(*inputs)
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_refuse(grad, list(ctx.saved_tensors), ctx.reason)
 
 
 def define_update(
-    name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]
-) -> Callable[..., Any]:
-    """An operator that updates the arguments which `schema` marks. It takes no gradients."""
-    _LIBRARY.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"seqops::{name}", allocate, lib=_LIBRARY)
-    return getattr(torch.ops.seqops, name).default
+    name: str,
+    parameters: str,
+    run: Callable[..., Tensor],
+    allocate: Callable[..., Tensor],
+    reason: str,
+) -> Callable[..., Tensor]:
+    """An operator with one result, which updates the arguments that `parameters` marks.
+
+    Its backward raises for this `reason`, rather than leave the inputs silently untrained.
+    """
+    operator = _register(name, f"({parameters}) -> Tensor", run, allocate)
+
+    def autograd(*args: Any) -> Tensor:
+        refuse_forward_mode(args)
+        if wanting := [x for x in args if needs_gradient([x])]:
+            return _Refused.apply(reason, lambda: _below_autograd(operator, args), *wanting)
+        return _below_autograd(operator, args)
+
+    _LIBRARY.impl(name, autograd, "Autograd")
+    return operator
 
 
 def has_tokens(x: Tensor, cu_seqlens: Tensor | None) -> bool:
-    return x.numel() > 0 and (cu_seqlens is None or cu_seqlens.shape[0] > 1)
-
-
-def backend_operator(
-    package: str, problem: Any, schema: str
-) -> Callable[[Callable[..., list[Tensor]]], Callable[..., list[Tensor]]]:
-    """Turn `allocate(problem, *extras)` into the operator `(backend, *problem, *extras)`.
-
-    `problem` is a named tuple class that starts with a tensor, and `schema` lists its fields and
-    the extras. The backend's function of the same name fills the outputs. With no tokens they
-    are zero.
-    """
-    fields = len(problem._fields)
-
-    def decorate(allocate: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
-        def outputs(backend: str, *args: Any) -> list[Tensor]:
-            return allocate(problem(*args[:fields]), *args[fields:])
-
-        def fill(results: list[Tensor], backend: str, *args: Any) -> None:
-            run = getattr(load_backend(package, backend, args[0]), allocate.__name__)
-            given = problem(*args[:fields])
-            if has_tokens(args[0], getattr(given, "cu_seqlens", None)) and results[0].numel():
-                run(results, given, *args[fields:])
-            else:
-                for result in results:
-                    result.zero_()
-
-        name = f"{package.removesuffix('_ops')}_{allocate.__name__}"
-        return define(name, f"str backend, {schema}", outputs, fill)
-
-    return decorate
+    return 0 not in x.shape and (cu_seqlens is None or cu_seqlens.shape[0] > 1)
 
 
 def dense_like(x: Tensor, width: int | None = None) -> Tensor:
     """A dense tensor with its two middle axes in `x`'s order, so that transposing back is free."""
-    order = (0, 2, 1, 3) if x.stride(1) < x.stride(2) else (0, 1, 2, 3)
-    shape = (*x.shape[:3], x.shape[3] if width is None else width)
-    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
-
-
-def refuse_second_derivative() -> None:
-    """Call first in a backward. `once_differentiable` lets a gradient penalty be silently zero."""
-    if torch.is_grad_enabled():
-        raise NotImplementedError("this op has no second derivative; got create_graph=True")
+    batch, first, second = x.shape[:3]
+    width = x.shape[3] if width is None else width
+    middle = (width, first * width) if x.stride(1) < x.stride(2) else (second * width, width)
+    return x.new_empty_strided((batch, first, second, width), (first * second * width, *middle, 1))

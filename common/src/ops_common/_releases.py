@@ -43,12 +43,14 @@ def direct_call(
     In `arguments`, each descriptor is its `CUtensorMap` followed by its shape and its strides.
     """
     launcher = compiled.run
+    first = *grid, stream, compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl
+    no_scratch, no_hooks = (None, None), (compiled.packed_metadata, None, None, None)
+    if RELEASE >= (3, 7):
+        # One C function serves all kernels, and is told each one's signature.
+        signature = launcher.arg_annotations, launcher.kernel_signature
+        last = *signature, tuple(arguments)
+        return driver.active.utils.launch, [*first, *no_hooks, *no_scratch, *last]
     function = launcher.launch
     if inspect.isfunction(function):  # Triton's wrapper, which expands the descriptors
         function = inspect.getclosurevars(function).nonlocals["launcher"]
-    first = *grid, stream, compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl
-    no_scratch, no_hooks = (None, None), (compiled.packed_metadata, None, None, None)
-    if RELEASE < (3, 7):
-        return function, [*first, *no_scratch, *no_hooks, *arguments]
-    signature = launcher.arg_annotations, launcher.kernel_signature
-    return function, [*first, *no_hooks, *no_scratch, *signature, tuple(arguments)]
+    return function, [*first, *no_scratch, *no_hooks, *arguments]

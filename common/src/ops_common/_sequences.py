@@ -22,45 +22,63 @@ def check_cu_seqlens(cu_seqlens: Any, batch: int, device: torch.device) -> None:
         raise ValueError(f"cu_seqlens needs a batch of 1 with the sequences joined, got {batch}")
 
 
-def checked_offsets(cu_seqlens: Tensor, length: int, device: torch.device) -> Tensor:
+def checked_offsets(
+    cu_seqlens: Tensor, length: int, device: torch.device, ranks: int = 1
+) -> Tensor:
     """`cu_seqlens` on `device`. Call it inside an operator, where the values are real.
 
-    Bad offsets on a GPU are only reported later, so whatever uses them must stay in bounds anyway.
+    `length` is that of all `ranks` together. Bad offsets on a GPU are only reported later, so
+    whatever uses them must stay in bounds anyway.
     """
     rule = f"cu_seqlens must start at 0, never decrease and end within the length {length}"
-    valid = (cu_seqlens[0] == 0) & (cu_seqlens[-1] <= length)
-    valid &= (cu_seqlens[1:] >= cu_seqlens[:-1]).all()
+    shard = length // ranks if ranks > 1 and length else -1
+    # One rank's own offsets look like this, and would blank all later ranks.
+    local = f"cu_seqlens must be global with cp_group, and so end past the first shard's {shard}"
     if not cu_seqlens.is_cpu:
-        torch._assert_async(valid, rule)
+        valid = (cu_seqlens[0] == 0) & (cu_seqlens[-1] <= length)
+        torch._assert_async(valid & (cu_seqlens[1:] >= cu_seqlens[:-1]).all(), rule)
+        if ranks > 1:
+            torch._assert_async(cu_seqlens[-1] > shard, local)
         return cu_seqlens.contiguous()
-    if not valid:
+    offsets = cu_seqlens.tolist()
+    if offsets[0] != 0 or offsets[-1] > length or offsets != sorted(offsets):
         raise ValueError(f"{rule}, got {cu_seqlens}")
+    if offsets[-1] <= shard:
+        raise ValueError(f"{local} tokens, got {cu_seqlens}")
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise ValueError(f"cu_seqlens must be on {device} to capture a CUDA graph, got the CPU")
     # The clone lets the caller edit pinned offsets while the copy is still queued.
     return cu_seqlens.clone(memory_format=torch.contiguous_format).to(device, non_blocking=True)
 
 
+def for_kernels(cu_seqlens: Tensor | None, length: int, device: torch.device) -> Tensor | None:
+    """`cu_seqlens` on `device`, for a kernel that checks them. Those on the CPU are checked now."""
+    if cu_seqlens is None or not cu_seqlens.is_cpu:
+        return cu_seqlens
+    return checked_offsets(cu_seqlens, length, device)
+
+
 def _allocate_offsets(cu_seqlens: Tensor, rows: Tensor, *shard: Any) -> list[Tensor]:
     return [rows.new_empty(cu_seqlens.shape, dtype=torch.int32)]
 
 
-def _fill_offsets(
-    outputs: list[Tensor], cu_seqlens: Tensor, rows: Tensor, group: str, rank: int, ranks: int
-) -> None:
-    length = rows.shape[1] * ranks
+def _copy_offsets(
+    cu_seqlens: Tensor, rows: Tensor, group: str, rank: int, ranks: int
+) -> list[Tensor]:
+    (offsets,), length = _allocate_offsets(cu_seqlens, rows), rows.shape[1] * ranks
     # A compiled call runs this after it has left the op's own `failing_together`.
     with failing_together(find_group(group) if group else None):
-        outputs[0].copy_(checked_offsets(cu_seqlens, length, rows.device).clamp(0, length))
+        offsets.copy_(checked_offsets(cu_seqlens, length, rows.device, ranks).clamp(0, length))
     if rank:
-        outputs[0] -= rank * rows.shape[1]
+        offsets -= rank * rows.shape[1]
+    return [offsets]
 
 
 _offsets = define(
     "offsets",
     "Tensor cu_seqlens, Tensor rows, str group, int rank, int ranks",
+    _copy_offsets,
     _allocate_offsets,
-    _fill_offsets,
 )
 
 

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ops_common._checks import check_length
-from ops_common._tape import no_tape
 
 Group: TypeAlias = dist.ProcessGroup
 
@@ -48,7 +47,6 @@ def own_shard(cp_group: Any, length: int) -> Shard:
 
 
 def find_group(name: Any) -> Group:
-    no_tape()
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
 
 
@@ -61,12 +59,10 @@ def all_gather(group: Group, x: Tensor, out: Tensor | None = None) -> Tensor:
     return out
 
 
-def reduce_scatter(group: Group, x: Tensor) -> Tensor:
-    """The sum over ranks of `x[rank]`, for a contiguous `x`."""
-    out = x.new_empty(x.shape[1:])
+def reduce_scatter(group: Group, x: Tensor, out: Tensor) -> None:
+    """`out` gets the sum over ranks of `x[rank]`. Both are contiguous."""
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     scatter(out.view(-1), x.view(-1), group=group)
-    return out
 
 
 def _serves(group: Group, device_type: str) -> bool:

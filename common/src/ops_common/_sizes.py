@@ -15,4 +15,4 @@ def padded(width: int) -> int:
 
 def block_width(width: int) -> int:
     """The width of a tile that holds `width` columns."""
-    return max(ALIGNMENT, 1 << (width - 1).bit_length())
+    return max(ALIGNMENT, 1 << (int(width) - 1).bit_length())

@@ -140,6 +140,20 @@ def load_row(rows: Rows, index: Value, COLS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def assert_offsets(
+    offsets: tl.tensor, index: tl.tensor, sequences: tl.tensor, length: tl.tensor
+) -> tl.tensor:
+    """Load the caller's `cu_seqlens` at `index`, with a device assertion that they are in order."""
+    offset = tl.load(offsets + index, mask=index <= sequences, other=0)
+    following = tl.load(offsets + index + 1, mask=index < sequences, other=length)
+    tl.device_assert(
+        (offset <= following) & ((index > 0) | (offset == 0)),
+        "cu_seqlens must start at 0, never decrease and end within the length",
+    )
+    return offset
+
+
+@triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     """e^x in two instructions. `tl.exp` takes five, to keep results below 10⁻³⁸."""
     return tl.exp2(x * LOG2E)

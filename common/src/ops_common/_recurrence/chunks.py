@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops_common._launch import pointer_operand
+from ops_common._launch import ASSERTING, pointer_operand
 from ops_common._launcher import launch
-from ops_common._recurrence.plan import slot_count
+from ops_common._recurrence.plan import ChunkTable, slot_count
 from ops_common._sizes import cdiv
-from ops_common._tile import Value, open_rows, store_tile
+from ops_common._tile import Value, assert_offsets, open_rows, store_tile
 
 _TABLE_BLOCK = 128
 _TAIL_STRIPES = 8
@@ -33,16 +33,19 @@ def last_start(
     return low
 
 
-@triton.jit(do_not_specialize=["sequences", "slots"])
+@triton.jit(do_not_specialize=["offsets", "sequences", "slots", "length"])
 def _chunk_table(
     offsets: tl.tensor,
+    copy: tl.tensor,
     table: tl.tensor,
     sequences: tl.tensor,
     slots: tl.tensor,
+    length: tl.tensor,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(copy + slot, assert_offsets(offsets, slot, sequences, length), mask=slot <= sequences)
     sequence = last_start(offsets, sequences, slot, CHUNK)
     first, end = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
     start = tl.maximum(first + (slot - first // CHUNK - sequence) * CHUNK, 0)
@@ -65,12 +68,17 @@ def chunk_at(slot: tl.tensor, table: Value, length: tl.tensor, CHUNK: tl.constex
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
-def _clear_tail(x: Value, offsets: tl.tensor, sequences: tl.tensor, length: tl.tensor) -> None:
-    rows = open_rows(x, 0, tl.program_id(0))
-    first = tl.load(offsets + sequences) + 64 * tl.program_id(1)
-    for start in range(first, length, 64 * tl.num_programs(1)):
-        for column in range(0, rows.width, 32):
-            store_tile(rows, start, length, tl.zeros([64, 32], tl.float32), column)
+def _clear_tail(
+    outputs: Value, offsets: tl.tensor, sequences: tl.tensor, length: tl.tensor
+) -> None:
+    """Each output is a pointer operand and its number of heads."""
+    head, first = tl.program_id(0), tl.load(offsets + sequences) + 64 * tl.program_id(1)
+    for i in tl.static_range(len(outputs)):
+        if head < outputs[i][1]:
+            rows = open_rows(outputs[i][0], 0, head)
+            for start in range(first, length, 64 * tl.num_programs(1)):
+                for column in range(0, rows.width, 32):
+                    store_tile(rows, start, length, tl.zeros([64, 32], tl.float32), column)
 
 
 class Chunks(NamedTuple):
@@ -89,31 +97,36 @@ class Chunks(NamedTuple):
         """What a kernel needs for `chunk_at`."""
         return {"table": self.table, "length": self.length, "CHUNK": self.size}
 
-    def clear_tail(self, *outputs: Tensor) -> None:
-        """Zero the rows past the last offset in aligned `[1, H, T, D]` tensors."""
-        for x in outputs if self.offsets is not None else ():
-            launch(
-                _clear_tail,
-                (x.shape[1], _TAIL_STRIPES),
-                pointer_operand(x),
-                self.offsets,
-                self.sequences,
-                self.length,
-            )
-
-    def fill_table(self) -> None:
-        if self.offsets is not None:
-            grid = (cdiv(self.slots, _TABLE_BLOCK),)
-            sizes = self.sequences, self.slots, self.size, _TABLE_BLOCK
-            launch(_chunk_table, grid, self.offsets, self.table, *sizes)
+    def clear_tail(self, *outputs: Tensor | None) -> None:
+        """Zero the rows past the last offset, in aligned `[1, H, T, D]` or dense `[1, T, H]`."""
+        if self.offsets is None:
+            return
+        operands = tuple(
+            (pointer_operand(x), x.shape[1])
+            if x.dim() == 4
+            else ((x, 0, 0, x.shape[2], x.shape[2]), 1)
+            for x in outputs
+            if x is not None
+        )
+        grid = max(heads for _, heads in operands), _TAIL_STRIPES
+        launch(_clear_tail, grid, operands, self.offsets, self.sequences, self.length)
 
 
-def find_chunks(
-    batch: int, length: int, offsets: Tensor | None, size: int, table: Tensor | None = None
-) -> Chunks:
-    """`offsets` come from `own_offsets` and hold a sequence at least. `table` is `[slots, 2]`."""
-    packed = None if offsets is None else offsets.shape[0] - 1
-    slots = slot_count(batch, length, packed, size)
-    if offsets is not None and table is None:
-        table = offsets.new_empty(slots, 2)
-    return Chunks(size, batch, length, packed or batch, slots, offsets, table)
+def fill_table(cu_seqlens: Tensor | None, table: ChunkTable, length: int, size: int) -> None:
+    """One launch checks the caller's offsets, copies them, and finds each slot's tokens."""
+    if cu_seqlens is not None and table.bounds is not None:
+        sequences, slots = cu_seqlens.shape[0] - 1, table.bounds.shape[0]
+        launch(
+            _chunk_table,
+            (cdiv(slots + 1, _TABLE_BLOCK),),
+            *(cu_seqlens.contiguous(), table.offsets, table.bounds),
+            *(sequences, slots, length, size, _TABLE_BLOCK),
+            **ASSERTING,
+        )
+
+
+def find_chunks(batch: int, length: int, size: int, table: ChunkTable) -> Chunks:
+    """A packed row holds at least one sequence."""
+    packed = None if table.offsets is None else table.offsets.shape[0] - 1
+    slots, sequences = slot_count(batch, length, packed, size), batch if packed is None else packed
+    return Chunks(size, batch, length, sequences, slots, table.offsets, table.bounds)

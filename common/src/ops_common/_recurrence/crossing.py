@@ -4,14 +4,13 @@ A rank's message is `[B, H, V + K, K]`: N above M, which is what its segments ma
 above the identity. The receiver multiplies by M on the right in both directions.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ops_common._launch import pointer_operand
 from ops_common._launcher import launch
+from ops_common._plans import opaque
 from ops_common._recurrence.relay import Relay
 from ops_common._recurrence.segments import (
     SIZES,
@@ -21,7 +20,7 @@ from ops_common._recurrence.segments import (
     ranks_crossed,
     segment_at,
 )
-from ops_common._shards import all_gather
+from ops_common._shards import all_gather, find_group
 from ops_common._sizes import cdiv
 from ops_common._tile import Rows, Value, load_tile, open_rows, store_tile
 
@@ -117,37 +116,19 @@ def _enter(
         _replace(target, row, state)
 
 
-class Crossing:
-    """One scan's exchange: `send`, `gather` and `receive`, in that order."""
+@opaque
+def _gather(group: str, own: Tensor, everyones: Tensor) -> None:
+    all_gather(find_group(group), own, everyones)
 
-    def __init__(self, relay: Relay, carried: Tensor, maps: Tensor, reverse: bool) -> None:
-        self._group, self._carried, self._maps, self._reverse = relay.group, carried, maps, reverse
-        batch, (_, heads, value, key) = relay.batch, carried.shape
-        self.own = carried.new_empty(batch, heads, value + key, key)
-        self.everyones = carried.new_empty(relay.group.size() * batch, heads, value + key, key)
 
-    def _launch(self, kernel: Any, cuts: Cuts, rows: int, *operands: Any) -> None:
-        _, heads, value, key = self._carried.shape
-        launch(
-            kernel,
-            (cuts.chunks.batch * heads, cdiv(rows, 16)),
-            pointer_operand(self._carried),
-            *operands,
-            height=value,
-            **cuts.arguments(heads),
-            **map_settings(key),
-            REVERSE=self._reverse,
-        )
-
-    def send(self, cuts: Cuts) -> None:
-        self._launch(
-            _compose, cuts, self.own.shape[2], *map(pointer_operand, (self._maps, self.own))
-        )
-
-    def gather(self) -> None:
-        all_gather(self._group, self.own, self.everyones)
-
-    def receive(self, cuts: Cuts) -> None:
-        """Put the state from other ranks at the cut where the scan enters the shard."""
-        messages, rank = pointer_operand(self.everyones), self._group.rank()
-        self._launch(_enter, cuts, self._carried.shape[2], messages, rank)
+def exchange(relay: Relay, cuts: Cuts, carried: Tensor, maps: Tensor, reverse: bool) -> None:
+    """Put the state from other ranks in `carried`, at the cut where the scan enters the shard."""
+    shard, batch, (_, heads, value, key) = relay.shard, relay.batch, carried.shape
+    own = carried.new_empty(batch, heads, value + key, key)
+    everyones = carried.new_empty(shard.ranks * batch, heads, value + key, key)
+    common = {"height": value, **cuts.arguments(heads), **map_settings(key), "REVERSE": reverse}
+    operands = map(pointer_operand, (carried, maps, own))
+    launch(_compose, (batch * heads, cdiv(value + key, 16)), *operands, **common)
+    _gather(shard.group, own, everyones)
+    operands = map(pointer_operand, (carried, everyones))
+    launch(_enter, (batch * heads, cdiv(value, 16)), *operands, shard.rank, **common)

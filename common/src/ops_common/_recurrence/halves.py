@@ -7,19 +7,24 @@ from typing import Any
 
 from torch import Tensor
 
+from ops_common._plans import is_tensor
 from ops_common._recurrence.plan import worth_halving
 from ops_common._recurrence.relay import Relay
 
 
-def count_pieces(p: Any, relay: Relay | None) -> int:
-    return 2 if relay is None and p.cu_seqlens is None and worth_halving(p.k, p.v) else 1
+def halves(p: Any, relay: Relay | None) -> tuple[int | None, ...]:
+    """The halves to take in turn, or None alone for the whole batch."""
+    halved = relay is None and p.cu_seqlens is None and worth_halving(p.k, p.v)
+    return (0, 1) if halved else (None,)
 
 
 def half_of(x: Any, half: int | None) -> Any:
     """Of a tensor, or of each in a named tuple. Settings and parameters serve both halves."""
     if half is not None and isinstance(x, tuple):
         return type(x)(*(half_of(field, half) for field in x))
-    return x.chunk(2)[half] if half is not None and isinstance(x, Tensor) and x.dim() > 1 else x
+    if half is None or not is_tensor(x) or x.dim() < 2:
+        return x
+    return x.narrow(0, half * (x.shape[0] // 2), x.shape[0] // 2)
 
 
 def room_for(x: Tensor, pieces: int) -> Tensor:

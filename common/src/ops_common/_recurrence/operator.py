@@ -1,29 +1,34 @@
 """A recurrence as one differentiable operator, on either backend.
 
-Its problem is a named tuple: float tensors that end with `initial`, then `cu_seqlens` from
-`own_offsets`, then settings. Among them are `k` and `v`, as `[B, T, H, …]`, and `v_first`.
-A backend module has two functions, which fill the outputs:
+Its problem is a named tuple: float tensors that end with `initial`, then `cu_seqlens`, then
+settings. Among them are `k` and `v`, as `[B, T, H, …]`, and `v_first`. A backend module has two
+functions, which fill the outputs:
 
     name(problem, out, final, kept, relay)
     name_backward(problem, kept, d_out, d_final, grads, relay)
 
 `grads` has an entry for each float tensor, which is None where that is. `relay` is None without
-context parallelism.
+context parallelism. `kept` is empty on the PyTorch backend.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ops_common._backend import load_backend
+from ops_common._backend import either_backend, load_backend
 from ops_common._checks import FLOAT, check_shape, check_type
 from ops_common._dtypes import accumulator
-from ops_common._library import define, dense_like, has_tokens, refuse_second_derivative
-from ops_common._recurrence.relay import Relay
-from ops_common._sequences import check_cu_seqlens
-from ops_common._shards import agree, agree_on_offsets, described, find_group
+from ops_common._library import define, define_differentiable, dense_like, has_tokens
+from ops_common._recurrence.relay import (
+    Relay,
+    keep_own_starts,
+    make_relay,
+    share_final,
+    sum_over_ranks,
+)
+from ops_common._sequences import check_cu_seqlens, for_kernels, own_offsets
+from ops_common._shards import Shard, agree, agree_on_offsets, described, find_group
 
 
 def state_shape(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, v_first: bool) -> list[int]:
@@ -54,36 +59,76 @@ def _spread(grads: list[Tensor], inputs: Any) -> list[Tensor | None]:
     return [None if x is None else next(given) for x in inputs]
 
 
-def _agree(name: str, p: Any, settings: dict[str, Any]) -> None:
-    group = find_group(name)
+def _agree(shard: Shard, p: Any, settings: dict[str, Any]) -> None:
+    group = find_group(shard.group)
     given = {"k": p.k, "v": p.v, "cu_seqlens": p.cu_seqlens}
     shapes = {f"the shape of {n}": list(x.shape) for n, x in given.items() if x is not None}
     agree(group, p.v.device, **settings, **shapes, scale=p.scale)
     if p.cu_seqlens is not None:
-        agree_on_offsets(group, p.cu_seqlens + group.rank() * p.v.shape[1])
+        agree_on_offsets(group, p.cu_seqlens + shard.rank * p.v.shape[1])
 
 
-def _within_shard(group: str, p: Any) -> tuple[Any, Relay | None]:
-    if not group:
+def _within_shard(shard: Shard, p: Any) -> tuple[Any, Relay | None]:
+    if not shard.group:
         return p, None
-    relay = Relay(find_group(group), p.v, p.cu_seqlens)
+    relay = make_relay(shard, p.v, p.cu_seqlens)
     return p._replace(cu_seqlens=relay.offsets), relay
 
 
-def define_recurrence(
-    package: str, name: str, problem: Any, schema: str, allocate_kept: Callable[..., Any]
-) -> Any:
-    """A Function of `(backend, group, call, with_final, training, *problem)`, with two results.
+def operator_offsets(p: Any, backend: str, shard: Shard) -> Tensor | None:
+    """`cu_seqlens` as the operator takes them. Its kernels check and copy an unsharded call's."""
+    if backend == "triton" and not shard.group:
+        return p.cu_seqlens
+    return own_offsets(p.cu_seqlens, p.v, shard)
 
-    With a group, `call` is what `describe` made of the caller's flags and types.
-    `allocate_kept(problem, training, sharded)` makes what the Triton forward leaves its backward.
+
+class Recurrence:
+    """Call it as `(backend, problem, with_final, shard, call)` for the output and the final state.
+
+    In a group, `call` is what `describe` made of the caller's flags and types.
     """
-    fields, floats = len(problem._fields), problem._fields.index("cu_seqlens")
 
-    def allocate(
-        backend: str, group: str, call: str, with_final: bool, training: bool, *args: Any
-    ) -> list[Tensor]:
-        p = problem(*args)
+    def __init__(
+        self, package: str, name: str, problem: Any, schema: str, allocate_kept: Callable[..., Any]
+    ) -> None:
+        """`allocate_kept(problem, training, sharded)` makes what the Triton forward works in.
+
+        Those tensors are kept for the backward. In a packed row they end with a `ChunkTable`.
+        """
+        self._package, self._name, self._problem = package, name, problem
+        self._allocate_kept = allocate_kept
+        self._fields, self._floats = len(problem._fields), problem._fields.index("cu_seqlens")
+        self._label = f"{package.removesuffix('_ops')}_{name}"
+        self._fill = either_backend(self._forward)
+        schema += ", str group, int rank, int ranks"
+        self._forward_op = define_differentiable(
+            self._label,
+            f"{schema}, bool with_final, str call",
+            *(self._run, self._allocate, self._save, self._gradients),
+        )
+        self._backward_op = define(
+            f"{self._label}_backward",
+            f"str backend, {schema}, Tensor[] kept, Tensor d_out, Tensor? d_final",
+            *(either_backend(self._backward), self._allocate_grads),
+        )
+
+    def __call__(
+        self, backend: str, p: Any, with_final: bool, shard: Shard, call: str
+    ) -> tuple[Tensor, Tensor | None]:
+        results = self._forward_op(backend, *p, *shard, with_final, call)
+        return results[0], results[1] if with_final else None
+
+    def _parse(self, args: tuple[Any, ...]) -> tuple[Any, Shard, tuple[Any, ...]]:
+        """The problem, the shard, and the operator's other arguments."""
+        end = self._fields + len(Shard._fields)
+        return self._problem(*args[: self._fields]), Shard(*args[self._fields : end]), args[end:]
+
+    def _kept(self, backend: str, training: bool, p: Any, shard: Shard) -> list[Tensor]:
+        kept = self._allocate_kept(p, training, bool(shard.group)) if backend == "triton" else ()
+        return [x for x in kept if x is not None]
+
+    def _allocate(self, backend: str, training: bool, *args: Any) -> list[Tensor]:
+        p, shard, (with_final, _) = self._parse(args)
         outputs = [p.v.new_empty(p.v.shape)]
         if with_final:
             shape = state_shape(p.k, p.v, p.cu_seqlens, p.v_first)
@@ -91,89 +136,74 @@ def define_recurrence(
         if training and p.initial is not None:
             # A cache may overwrite its state before the backward, which therefore reads a copy.
             outputs.append(p.initial.new_empty(p.initial.shape))
-        if backend == "triton":
-            outputs += [x for x in allocate_kept(p, training, bool(group)) if x is not None]
-        return outputs
+        return outputs + self._kept(backend, True, p, shard) if training else outputs
 
-    def fill(
-        outputs: list[Tensor],
-        backend: str,
-        group: str,
-        call: str,
-        with_final: bool,
-        training: bool,
-        *args: Any,
-    ) -> None:
-        p = problem(*args)
-        run = getattr(load_backend(package, backend, p.v), name)
-        if group:
+    def _run(self, backend: str, training: bool, *args: Any) -> list[Tensor]:
+        p, shard, rest = self._parse(args)
+        if shard.group:
+            with_final, call = rest
             flags = {"output_final_state": with_final, "requires_grad": training}
-            _agree(group, p, {"op": label, "backend": backend} | described(call) | flags)
-        out, *rest = outputs
+            _agree(shard, p, {"op": self._label, "backend": backend} | described(call) | flags)
+        elif backend == "triton" and p.cu_seqlens is not None and p.cu_seqlens.is_cpu:
+            p = p._replace(cu_seqlens=for_kernels(p.cu_seqlens, p.v.shape[1], p.v.device))
+        return self._fill(backend, training, *p, *shard, *rest)
+
+    def _forward(self, backend: str, training: bool, *args: Any) -> list[Tensor]:
+        p, shard, (with_final, _) = self._parse(args)
+        run = getattr(load_backend(self._package, backend, p.v), self._name)
+        out, *rest = outputs = self._allocate(backend, training, *args)
         final = rest.pop(0) if with_final else None
         if training and p.initial is not None:
             rest.pop(0).copy_(p.initial)
         if has_tokens(p.v, p.cu_seqlens):
-            p, relay = _within_shard(group, p)
-            run(p, out, final, rest, relay)
+            kept = rest if training else self._kept(backend, False, p, shard)
+            p, relay = _within_shard(shard, p)
+            run(p, out, final, kept, relay)
             if relay and final is not None:
-                relay.share_final(final)
+                share_final(relay, final)
         else:
             out.zero_()
             _pass_through(final, p.initial)
+        return outputs
 
-    def allocate_grads(backend: str, group: str, *args: Any) -> list[Tensor]:
+    def _save(self, ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
+        p, shard, (with_final, _) = self._parse(args)
+        results, kept = outputs[: 1 + with_final], outputs[1 + with_final :]
+        initial, offsets = None if p.initial is None else kept.pop(0), p.cu_seqlens
+        if kept and offsets is not None and not shard.group:
+            offsets = kept[-1]  # the table's copy
+        ctx.save_for_backward(*p[: self._floats - 1], initial, offsets, *kept)
+        ctx.settings = *p[self._floats + 1 :], *shard
+        return results
+
+    def _gradients(self, ctx: Any, d_out: Tensor, d_final: Tensor | None = None) -> list[Any]:
+        saved = ctx.saved_tensors
+        tensors, kept = saved[: self._floats + 1], list(saved[self._floats + 1 :])
+        grads = self._backward_op(ctx.backend, *tensors, *ctx.settings, kept, d_out, d_final)
+        return _spread(grads, tensors[: self._floats])
+
+    def _allocate_grads(self, backend: str, *args: Any) -> list[Tensor]:
         return [
-            dense_like(x) if x.dim() == 4 and i < floats - 1 else x.new_empty(x.shape)
-            for i, x in enumerate(args[:floats])
+            dense_like(x) if x.dim() == 4 and i < self._floats - 1 else x.new_empty(x.shape)
+            for i, x in enumerate(args[: self._floats])
             if x is not None
         ]
 
-    def fill_grads(outputs: list[Tensor], backend: str, group: str, *args: Any) -> None:
-        p, (kept, d_out, d_final) = problem(*args[:fields]), args[fields:]
-        grads = _spread(outputs, p[:floats])
+    def _backward(self, backend: str, *args: Any) -> list[Tensor]:
+        p, shard, (kept, d_out, d_final) = self._parse(args)
+        outputs = self._allocate_grads(backend, *args)
+        grads = _spread(outputs, p[: self._floats])
         if has_tokens(p.v, p.cu_seqlens):
-            run = getattr(load_backend(package, backend, p.v), f"{name}_backward")
-            p, relay = _within_shard(group, p)
+            run = getattr(load_backend(self._package, backend, p.v), f"{self._name}_backward")
+            p, relay = _within_shard(shard, p)
             if relay and d_final is not None:
-                d_final = relay.summed(d_final)
+                d_final = d_final.new_empty(d_final.shape).copy_(d_final)
+                sum_over_ranks(relay, d_final)
             run(p, kept, d_out, d_final, grads, relay)
             if relay and grads[-1] is not None:
-                relay.keep_own_starts(grads[-1])
+                keep_own_starts(relay, grads[-1])
         else:
             for x in outputs:
                 x.zero_()
             _pass_through(grads[-1], d_final)
-
-    label = f"{package.removesuffix('_ops')}_{name}"
-    flags = "str call, bool with_final, bool training"
-    forward_op = define(label, f"str backend, str group, {flags}, {schema}", allocate, fill)
-    extras = "Tensor[] kept, Tensor d_out, Tensor? d_final"
-    backward_op = define(
-        f"{label}_backward",
-        f"str backend, str group, {schema}, {extras}",
-        allocate_grads,
-        fill_grads,
-    )
-
-    class Recurrence(torch.autograd.Function):
-        @staticmethod
-        def forward(
-            ctx: Any, backend: str, group: str, call: str, with_final: bool, training: bool, *p: Any
-        ) -> tuple[Tensor, Tensor | None]:
-            results = list(forward_op(backend, group, call, with_final, training, *p))
-            out = results.pop(0)
-            final = results.pop(0) if with_final else None
-            initial = results.pop(0) if training and p[floats - 1] is not None else None
-            ctx.save_for_backward(*p[: floats - 1], initial, p[floats], *results)
-            ctx.where, ctx.settings = (backend, group), p[floats + 1 :]
-            return out, final
-
-        @staticmethod
-        def backward(ctx: Any, d_out: Tensor, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
-            refuse_second_derivative()
-            tensors, kept = (saved := ctx.saved_tensors)[: floats + 1], list(saved[floats + 1 :])
-            grads = backward_op(*ctx.where, *tensors, *ctx.settings, kept, d_out, d_final)
-            return *[None] * 5, *_spread(grads, tensors[:floats]), *[None] * (fields - floats)
-
-    return Recurrence
+        return outputs

@@ -41,6 +41,24 @@ def slot_count(batch: int, length: int, packed: int | None, chunk: int) -> int:
     return batch * cdiv(length, chunk) if packed is None else length // chunk + packed
 
 
+class ChunkTable(NamedTuple):
+    """What the kernels know of a packed row, in int32. Both are None for a plain batch."""
+
+    bounds: Tensor | None = None
+    """`[slots, 2]`: each slot's first token and end."""
+    offsets: Tensor | None = None
+    """A copy of `cu_seqlens`, which the caller may edit before the backward."""
+
+
+def allocate_table(cu_seqlens: Tensor | None, rows: Tensor, chunk: int) -> ChunkTable:
+    """For `rows [1, T, …]`."""
+    if cu_seqlens is None:
+        return ChunkTable()
+    slots = slot_count(1, rows.shape[1], cu_seqlens.shape[0] - 1, chunk)
+    shapes = (slots, 2), cu_seqlens.shape
+    return ChunkTable(*(rows.new_empty(shape, dtype=torch.int32) for shape in shapes))
+
+
 @functools.cache
 def _processors(device: torch.device) -> int:
     if device.type != "cuda":
@@ -67,9 +85,10 @@ def plan_split(
 ) -> Split:
     """`programs` is how many one sequence's scan has."""
     rounds = _rounds(segments := most_segments(batch, programs, device))
-    span = max(cdiv(cdiv(length, rounds * segments), chunk) * chunk, SHORTEST_SPAN)
+    span = torch.sym_max(cdiv(cdiv(length, rounds * segments), chunk) * chunk, SHORTEST_SPAN)
     # Two processors take as long as one, unless a shard must be mapped anyway.
-    uncut = min(max(span if sharded else 2 * rounds * span, LONGEST_UNCUT), length)
+    uncut = torch.sym_max(span if sharded else 2 * rounds * span, LONGEST_UNCUT)
+    uncut = torch.sym_min(uncut, length)
     return Split(span, uncut, (length - 1) // span if length > uncut else 0)
 
 
@@ -112,7 +131,7 @@ def plan_scan(k: Tensor, v: Tensor, sharded: bool = False) -> Plan:
 
 def worth_halving(k: Tensor, v: Tensor) -> bool:
     """Whether the scans of a batch's two halves take no more rounds of the GPU than the whole's."""
-    if len(v) % 2 or v.numel() < LEAST_HALVED:
+    if v.numel() < LEAST_HALVED or v.shape[0] % 2:
         return False
     plan = plan_scan(k, v)
     programs, at_once = plan.batch * plan.programs, _processors(v.device) * (1 + (k.shape[3] <= 64))

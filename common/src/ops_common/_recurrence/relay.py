@@ -6,46 +6,65 @@ those before it to find its first state. The backward does the same from the oth
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ops_common._shards import Group, all_gather
+from ops_common._plans import opaque
+from ops_common._shards import Shard, all_gather, find_group
 
 
-class Relay:
-    def __init__(self, group: Group, rows: Tensor, offsets: Tensor | None) -> None:
-        """`rows` is a `[B, T, …]` shard, and `offsets` are counted from its start."""
-        self.group, self.batch, self.length = group, *rows.shape[:2]
-        self.offsets = None if offsets is None else offsets.clamp(0, self.length)
-        """Those within the shard, where the other ranks' sequences are empty."""
-        if offsets is None:
-            first, whole = -group.rank() * self.length, group.size() * self.length
-            offsets = torch.arange(
-                first, first + whole + 1, whole, dtype=torch.int32, device=rows.device
-            )
-        self.bounds = offsets
-        """The offsets as given. A plain batch has one pair for all its rows."""
+class Relay(NamedTuple):
+    shard: Shard
+    batch: int
+    length: int
+    bounds: Tensor
+    """The global offsets, counted from the shard's start. A plain batch has one pair."""
+    offsets: Tensor | None
+    """Those within the shard, where the other ranks' sequences are empty."""
 
-    def _keep(self, states: Tensor, owned: Tensor) -> None:
-        states.masked_fill_(~owned.view(-1, 1, 1, 1), 0)
 
-    def share_final(self, final: Tensor) -> None:
-        """Give every rank each sequence's state from the rank where it ends."""
-        ends = self.bounds[1:]
-        self._keep(final, (ends <= self.length) & ((ends > 0) | (self.group.rank() == 0)))
-        torch.distributed.all_reduce(final, group=self.group)
+@opaque
+def _fill(relay: Relay) -> None:
+    if relay.offsets is None:
+        first, whole = -relay.shard.rank * relay.length, relay.shard.ranks * relay.length
+        torch.arange(first, first + whole + 1, whole, out=relay.bounds)
+    else:
+        torch.clamp(relay.bounds, 0, relay.length, out=relay.offsets)
 
-    def summed(self, d_final: Tensor) -> Tensor:
-        total = d_final.clone(memory_format=torch.contiguous_format)
-        torch.distributed.all_reduce(total, group=self.group)
-        return total
 
-    def keep_own_starts(self, d_initial: Tensor) -> None:
-        """Zero the gradients of the sequences that start on other ranks."""
-        starts, last = self.bounds[:-1], self.group.rank() == self.group.size() - 1
-        self._keep(d_initial, (starts >= 0) & ((starts < self.length) | last))
+def make_relay(shard: Shard, rows: Tensor, offsets: Tensor | None) -> Relay:
+    """`rows` is a `[B, T, …]` shard, and `offsets` are counted from its start."""
+    bounds = rows.new_empty(2, dtype=torch.int32) if offsets is None else offsets
+    within = None if offsets is None else offsets.new_empty(offsets.shape)
+    _fill(relay := Relay(shard, rows.shape[0], rows.shape[1], bounds, within))
+    return relay
+
+
+def _keep(states: Tensor, owned: Tensor) -> None:
+    states.masked_fill_(~owned.view(-1, 1, 1, 1), 0)
+
+
+@opaque
+def sum_over_ranks(relay: Relay, x: Tensor) -> None:
+    torch.distributed.all_reduce(x, group=find_group(relay.shard.group))
+
+
+@opaque
+def share_final(relay: Relay, final: Tensor) -> None:
+    """Give every rank each sequence's state from the rank where it ends."""
+    ends = relay.bounds[1:]
+    _keep(final, (ends <= relay.length) & ((ends > 0) | (relay.shard.rank == 0)))
+    sum_over_ranks(relay, final)
+
+
+@opaque
+def keep_own_starts(relay: Relay, d_initial: Tensor) -> None:
+    """Zero the gradients of the sequences that start on other ranks."""
+    starts, last = relay.bounds[:-1], relay.shard.rank == relay.shard.ranks - 1
+    _keep(d_initial, (starts >= 0) & ((starts < relay.length) | last))
 
 
 def scan_across(
@@ -62,17 +81,18 @@ def scan_across(
     """
     if relay is None:
         return scan(values, given)
-    (key, value), length, rank = given.shape[2:], relay.length, relay.group.rank()
+    (key, value), length, rank = given.shape[2:], relay.length, relay.shard.rank
     starts, ends = relay.bounds[:-1], relay.bounds[1:]
     if reverse:
-        starts, ends, rank = length - ends, length - starts, relay.group.size() - 1 - rank
+        starts, ends, rank = length - ends, length - starts, relay.shard.ranks - 1 - rank
     enters, leaves = (starts < 0) & (ends > 0), (starts < length) & (ends > length)
     first = rank + (starts * enters).sum() // length
     enters = enters.view(-1, 1, 1, 1)
 
     identity = pad(torch.eye(key, dtype=given.dtype, device=given.device), (value, 0))
     states = scan(pad(values, (0, key)), torch.where(enters, identity, pad(given, (0, key))))[-1]
-    maps = all_gather(relay.group, states[:, (end_slots * leaves).amax(0, keepdim=True)][:, 0])
+    leaving = states[:, (end_slots * leaves).amax(0, keepdim=True)][:, 0]
+    maps = all_gather(find_group(relay.shard.group), leaving)
     state = torch.zeros_like(given[: relay.batch])
     for other in range(rank):
         n, m = maps[-1 - other if reverse else other].split([value, key], 3)

@@ -217,7 +217,7 @@ class Cuts(NamedTuple):
     def chain(self, carried: Tensor, maps: Tensor, reverse: bool) -> None:
         """Step 2, in place: from each segment's N in `carried [cuts, H, V, K]` to true states."""
         heads, rows, width = carried.shape[1:]
-        held = math.gcd(rows, 32)
+        held = math.gcd(int(rows), 32)
         launch(
             _chain,
             (self.indices * heads, cdiv(rows, held)),

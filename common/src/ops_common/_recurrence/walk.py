@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ops_common._configs import Config
+from ops_common._launch import ASSERTING
 from ops_common._launcher import launch
 from ops_common._recurrence.call import values_first
 from ops_common._recurrence.states import load_state, state_operand, store_state
@@ -226,8 +227,6 @@ def walk(
         EVERY_TOKEN=every_token,
         ADVANCE=advance,
         OPTIONS=options,
-        # Device assertions are compiled only in debug mode.
-        debug=packed,
-        sanitize_overflow=False,
+        **ASSERTING if packed else {},
         **config.options,
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ from unittest import mock
 from ops_common import _backend
 from ops_common._configs import Table
 from ops_common._device import Device
+from ops_common._plans import plans
 from ops_common.testing._machine_code import miscompiled
 
 CARDS = (
@@ -76,20 +78,23 @@ def _driver(card: Device) -> SimpleNamespace:
 def compiling_for(card: Device) -> Iterator[list[Any]]:
     """Inside, `backend="triton"` on CPU tensors compiles for `card` and runs nothing.
 
-    Yields a list that gains the compiled kernel of each launch. It needs a process without
-    `TRITON_INTERPRET`.
+    Yields a list that gains the compiled kernel of each launch that a plan traces. It needs a
+    process without `TRITON_INTERPRET`.
     """
-    from triton.runtime import JITFunction, driver
+    from triton.runtime import driver
 
     kernels: list[Any] = []
-    run = JITFunction.run
 
-    def compile_only(self: Any, *args: Any, **kwargs: Any) -> None:
-        kernels.append(run(self, *args, **kwargs | {"warmup": True}))
+    def load(compiled: Any) -> Any:
+        if threading.current_thread() is caller:
+            kernels.append(compiled)
+        return compiled
 
+    caller = threading.current_thread()
     with (
         mock.patch.object(driver, "_active", _driver(card)),
-        mock.patch.object(JITFunction, "run", compile_only),
         mock.patch.object(_backend, "TRITON_DEVICES", ("cpu",)),
+        mock.patch.multiple("ops_common._launcher", load=load, bind=lambda *args: "pass"),
+        mock.patch.dict(plans, clear=True),
     ):
         yield kernels

@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -46,6 +47,15 @@ class Op:
 
     def check(self, example: Example) -> None:
         assert_accurate(self.call, self.reference, example)
+
+
+def unplanned() -> contextlib.AbstractContextManager[Any]:
+    """Inside, planned functions run as they are written, with Triton's ordinary launches."""
+    return mock.patch.multiple(
+        "ops_common._plans.cache",
+        plans={},
+        _extend_and_run=lambda function, key, args: function(*args),
+    )
 
 
 @contextlib.contextmanager

@@ -9,13 +9,11 @@ from dplr_ops._problem import SCHEMA, DeltaRule, allocate_kept
 from dplr_ops._torch.activations import activated
 from ops_common._backend import Backend, choose_backend
 from ops_common._checks import check_flag
-from ops_common._dtypes import autocast, distinct, promote
-from ops_common._gradients import needs_gradient
-from ops_common._recurrence.operator import check_sequences, define_recurrence
-from ops_common._sequences import own_offsets
+from ops_common._dtypes import autocast, promote
+from ops_common._recurrence.operator import Recurrence, check_sequences, operator_offsets
 from ops_common._shards import Group, describe, failing_together, own_shard
 
-_OPERATOR = define_recurrence("dplr_ops", "delta_rule", DeltaRule, SCHEMA, allocate_kept)
+_OPERATOR = Recurrence("dplr_ops", "delta_rule", DeltaRule, SCHEMA, allocate_kept)
 
 
 def chunked(
@@ -30,14 +28,12 @@ def chunked(
     operands = promote(p.q, p.k, v, p.a, p.b)
     chosen = choose_backend(backend, operands[0])
     w = p.w.float() if chosen == "triton" and p.w.dtype == torch.float64 else p.w
-    offsets = own_offsets(p.cu_seqlens, v, shard)
-    p = DeltaRule._make([*operands, *distinct(w, p.initial), offsets, *p[8:]])
-    training = needs_gradient(p[:7])
+    p = DeltaRule(*operands, w, p.initial, operator_offsets(p, chosen, shard), *p[8:])
     names = *names, "initial_state", "decay", "state_v_first"
     call = shard.group and describe(names, [*p[:7], p.decay, p.v_first])
     if chosen == "torch":
         p = activated(p)
-    out, final = _OPERATOR.apply(chosen, shard.group, call, with_final, training, *p)
+    out, final = _OPERATOR(chosen, p, with_final, shard, call)
     return out.to(v.dtype), final
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ops_common._recurrence.plan import allocate_cuts, plan_scan
+from ops_common._recurrence.plan import ChunkTable, allocate_cuts, allocate_table, plan_scan
 from ops_common._sizes import padded
 
 
@@ -46,8 +46,12 @@ class Kept(NamedTuple):
     carried: Tensor
     maps: Tensor
     """These two come from `allocate_cuts`."""
-    table: Tensor | None = None
-    """In a packed row, each slot's first token and end."""
+    bounds: Tensor | None = None
+    offsets: Tensor | None = None
+
+    @property
+    def table(self) -> ChunkTable:
+        return ChunkTable(self.bounds, self.offsets)
 
 
 def allocate_kept(p: DeltaRule, training: bool, sharded: bool) -> Kept:
@@ -60,5 +64,5 @@ def allocate_kept(p: DeltaRule, training: bool, sharded: bool) -> Kept:
         p.v.new_empty((slots, heads, key, value) if training else 0),
         p.v.new_empty((batch, heads, length, value) if training else 0),
         *allocate_cuts(p.k, p.v, sharded),
-        None if p.cu_seqlens is None else p.cu_seqlens.new_empty(slots, 2),
+        *allocate_table(p.cu_seqlens, p.v, plan.chunk),
     )

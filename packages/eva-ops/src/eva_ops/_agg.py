@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from eva_ops import _operators
@@ -17,37 +16,6 @@ from ops_common._checks import (
     resolve_scale,
 )
 from ops_common._dtypes import autocast, promote
-from ops_common._library import refuse_second_derivative
-
-
-class _Agg(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        pooled_k: Tensor,
-        pooled_v: Tensor,
-        window_mask: Tensor | None,
-        chunk_mask: Tensor | None,
-        scale: float,
-        window: int,
-        chunk: int,
-        backend: str,
-    ) -> Tensor:
-        inputs = q, k, v, pooled_k, pooled_v, window_mask, chunk_mask
-        ctx.backend, ctx.settings = backend, (None, scale, window, chunk, None)
-        out, lse = _operators.aggregate(backend, *inputs, *ctx.settings)
-        ctx.save_for_backward(*inputs, out, lse)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        *inputs, out, lse = ctx.saved_tensors
-        grads = _operators.aggregate_backward(ctx.backend, *inputs, *ctx.settings, out, lse, d_out)
-        return *grads, None, None, None, None, None, None
 
 
 def _check_summaries(rfa_k: Any, rfa_v: Any, chunk_mask: Any, k: Tensor, v: Tensor) -> None:
@@ -111,6 +79,7 @@ def eva_agg(
         raise ValueError(f"chunks_per_window must divide window_size {window}, got {per_window}")
     v = autocast(v)
     operands = promote(q, k, v, rfa_k, rfa_v)
-    settings = scale, window, window // per_window, choose_backend(backend, operands[0])
-    out = _Agg.apply(*operands, window_mask, chunk_mask, *settings)
+    chosen, masks = choose_backend(backend, operands[0]), (window_mask, chunk_mask)
+    settings = scale, window, window // per_window
+    (out,) = _operators.aggregate(chosen, *operands, *masks, None, *settings, None)
     return out.to(v.dtype)

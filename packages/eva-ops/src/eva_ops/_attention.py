@@ -1,72 +1,14 @@
 """`eva_attention`: pooling and attention as one op."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from eva_ops import _operators
 from eva_ops._arguments import check_qkv, check_window, pooling_parameter
-from eva_ops._documents import document_bounds
-from eva_ops._exchange import keys_and_values, share
+from eva_ops._attention_operator import attention
 from ops_common._backend import Backend, choose_backend
 from ops_common._checks import IDS, check_shape, check_type, resolve_scale
 from ops_common._dtypes import autocast, promote
-from ops_common._library import refuse_second_derivative
 from ops_common._sequences import check_cu_seqlens
 from ops_common._shards import Group, failing_together, own_shard
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mu: Tensor,
-        phi: Tensor,
-        doc_ids: Tensor | None,
-        bounds: Tensor | None,
-        scale: float,
-        window: int,
-        chunk: int,
-        backend: str,
-        training: bool,
-        group: str,
-        rank: int,
-        ranks: int,
-    ) -> Tensor:
-        settings, length, earlier = (scale, window, chunk), q.shape[2], None
-        # Nothing reads the last window's summaries. Where that window starts is known here only
-        # when the row is neither packed nor a shard.
-        pooled = length if group or bounds is not None else max(length - 1, 0) // window * window
-        save = training and backend == "triton"
-        pooled_k, pooled_v, *saved = _operators.pool(
-            backend, k, v, mu, phi, None, bounds, *settings, pooled // chunk, save
-        )
-        if group:
-            own = [pooled_k, pooled_v]
-            joined, *extended = share(
-                group, ranks, q, own, doc_ids, bounds, *settings, backend, training
-            )
-            earlier, bounds = rank * (length // chunk), extended[0] if extended else None
-            pooled_k, pooled_v = keys_and_values(joined[: earlier + length // chunk], k.shape[3])
-        ctx.backend, ctx.group, ctx.settings = backend, group, (*settings, earlier)
-        inputs = q, k, v, pooled_k, pooled_v
-        out, lse = _operators.aggregate(backend, *inputs, None, None, bounds, *ctx.settings)
-        ctx.save_for_backward(*inputs, bounds, out, lse, mu, phi, *saved)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        q, k, v, pooled_k, pooled_v, bounds, out, lse, mu, phi, *saved = ctx.saved_tensors
-        problem = q, k, v, pooled_k, pooled_v, None, None, bounds, *ctx.settings
-        grads = _operators.attention_backward(
-            ctx.backend, *problem, out, lse, d_out, mu, phi, saved, ctx.group
-        )
-        return *grads, *[None] * 10
 
 
 def _check_shard(length: int, window: int, cu_seqlens: Tensor | None) -> None:
@@ -136,12 +78,5 @@ def eva_attention(
         q, k, values = promote(q, k, v)
         inputs = q, k, values, pooling_parameter("mu", mu, k), pooling_parameter("phi", phi, k)
         chosen = choose_backend(backend, q)
-
-        bounds = None
-        if doc_ids is not None or cu_seqlens is not None:
-            (bounds,) = document_bounds(k.detach(), doc_ids, cu_seqlens, cp_group is not None)
-        training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        out = _Attention.apply(
-            *inputs, doc_ids, bounds, scale, window, chunk, chosen, training, *shard
-        )
+        (out,) = attention(chosen, *inputs, doc_ids, cu_seqlens, scale, window, chunk, *shard)
         return out.to(v.dtype)

@@ -68,7 +68,7 @@ class EvaCache:
             raise TypeError(f"dtype must be {FLOAT[0]}, got {dtype!r}")
 
         self._window = min(self._window_size, cdiv(self._max_len, self._chunk) * self._chunk)
-        self._sizes = batch, heads, key, value, self._window, self._chunk, self._max_len
+        self._sizes = [heads, key, value, self._window, self._chunk, self._max_len]
         # Nothing reads the last window's summaries.
         summaries = (self._max_len - 1) // self._window * self._window // self._chunk
         rows = batch, heads, self._window + summaries + 1
@@ -76,12 +76,22 @@ class EvaCache:
             self._keys = torch.zeros(*rows, padded(key), dtype=dtype, device=device)
             self._values = self._keys.new_zeros(*rows, padded(value))
             self._positions = self._keys.new_zeros(batch, dtype=torch.int32)
-        if self._keys.is_cuda and not torch.compiler.is_compiling():
-            # Without this, `torch.compile` makes no CUDA graph of a function that updates them.
-            for x in (self._keys, self._values, self._positions):
-                torch._dynamo.mark_static_address(x)
+        self._mark_static()
         self._least: float = 0
         """No position is below this. It lets the host refuse most overruns without waiting."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A cache that is copied or loaded under `inference_mode` works outside it too."""
+        with torch.inference_mode(False):
+            for name, x in state.items():
+                setattr(self, name, x.clone() if isinstance(x, Tensor) and x.is_inference() else x)
+        self._mark_static()
+
+    def _mark_static(self) -> None:
+        """Without this, `torch.compile` makes no CUDA graph of a function that updates them."""
+        if self._keys.is_cuda and not torch.compiler.is_compiling():
+            for x in (self._keys, self._values, self._positions):
+                torch._dynamo.mark_static_address(x)
 
     @property
     def window_size(self) -> int:
@@ -138,7 +148,7 @@ class EvaCache:
             rows = torch.tensor(rows, dtype=None if rows else torch.int64, device="cpu")
         check_type(name, rows, kind)
         check_shape(name, rows := torch.atleast_1d(rows), "rows", [None])
-        batch = self._sizes[0]
+        batch = self._keys.shape[0]
         readable = rows.is_cpu and rows.dtype != torch.bool and not torch.compiler.is_compiling()
         if readable and ((rows < 0) | (rows >= batch)).any():
             raise ValueError(f"{name} must be from 0 to {batch - 1}, got {rows.tolist()}")

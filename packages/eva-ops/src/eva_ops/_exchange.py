@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops_common._library import define
-from ops_common._shards import Group, agree, all_gather, find_group, reduce_scatter
+from ops_common._plans import opaque
+from ops_common._shards import Group, all_gather, find_group, reduce_scatter
 
 
 def keys_and_values(joined: Tensor, key: int) -> list[Tensor]:
     """Two `[B, Hkv, S, …]` views of summaries as they travel."""
     rows = joined.permute(1, 2, 0, 3)
-    return [rows[..., :key], rows[..., key:]]
+    return [rows.narrow(3, 0, key), rows.narrow(3, key, rows.shape[3] - key)]
 
 
 def _reach_back(group: Group, doc_ids: Tensor, bounds: Tensor) -> Tensor:
@@ -30,54 +30,31 @@ def _reach_back(group: Group, doc_ids: Tensor, bounds: Tensor) -> Tensor:
     return (tokens * (broken.cumsum(0) == broken)).sum(0)
 
 
-def _allocate(
-    group: str, ranks: int, q: Tensor, pooled: list[Tensor], doc_ids: Any, bounds: Any, *rest: Any
-) -> list[Tensor]:
-    batch, heads, summaries, key = pooled[0].shape
-    joined = q.new_empty(ranks * summaries, batch, heads, key + pooled[1].shape[3])
-    return [joined] if bounds is None else [joined, torch.empty_like(bounds)]
-
-
-def _fill(
-    outputs: list[Tensor],
-    name: str,
-    ranks: int,
-    q: Tensor,
-    pooled: list[Tensor],
-    doc_ids: Any,
-    bounds: Tensor | None,
-    *settings: Any,
-) -> None:
+@opaque
+def share(name: str, pooled: list[Tensor], joined: Tensor, doc_ids: Any, bounds: Any) -> None:
+    """Gather all ranks' summaries, and give the first documents in `bounds` their true starts."""
     group = find_group(name)
-    names = "scale", "window_size", "chunk_size", "backend", "requires_grad"
-    call = {"op": "eva_attention", "q": q, "doc_ids": doc_ids} | dict(
-        zip(names, settings, strict=True)
-    )
-    agree(group, q.device, **call, kv_heads=pooled[1].shape[1], value_size=pooled[1].shape[3])
-    if q.numel() == 0:
-        return
-    all_gather(group, torch.cat([x.permute(2, 0, 1, 3) for x in pooled], 3), outputs[0])
+    all_gather(group, torch.cat([x.permute(2, 0, 1, 3) for x in pooled], 3), joined)
     if bounds is not None:
-        start = outputs[1].copy_(bounds)[..., 0]
+        start = bounds[..., 0]
         start -= (start == 0) * _reach_back(group, doc_ids, bounds)[:, None]
 
 
-# All ranks' summaries, and `bounds` with the first documents' true starts.
-share = define(
-    "eva_share",
-    "str group, int ranks, Tensor q, Tensor[] pooled, Tensor? doc_ids, Tensor? bounds, "
-    "float scale, SymInt window, SymInt chunk, str backend, bool training",
-    _allocate,
-    _fill,
-)
+@opaque
+def _sum_over_ranks(name: str, grads: list[Tensor], own: Tensor) -> None:
+    group = find_group(name)
+    joined = own.new_zeros(group.size(), *own.shape)
+    parts = keys_and_values(joined.flatten(0, 1), grads[0].shape[3])
+    for part, grad in zip(parts, grads, strict=True):
+        part[:, :, : grad.shape[2]] = grad
+    reduce_scatter(group, joined, own)
 
 
 def return_gradients(name: str, grads: list[Tensor], summaries: int) -> list[Tensor]:
     """From this rank's gradients of the first summaries, to all ranks' of its own `summaries`."""
     if not name:
         return grads
-    group, (batch, heads, _, key) = find_group(name), grads[0].shape
-    joined = grads[0].new_zeros(group.size(), summaries, batch, heads, key + grads[1].shape[3])
-    for part, grad in zip(keys_and_values(joined.flatten(0, 1), key), grads, strict=True):
-        part[:, :, : grad.shape[2]] = grad
-    return keys_and_values(reduce_scatter(group, joined), key)
+    batch, heads, _, key = grads[0].shape
+    own = grads[0].new_empty(summaries, batch, heads, key + grads[1].shape[3])
+    _sum_over_ranks(name, grads, own)
+    return keys_and_values(own, key)

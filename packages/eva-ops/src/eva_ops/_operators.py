@@ -1,64 +1,107 @@
-"""The operators under the public functions: what each returns, and the call to its backend.
+"""The operators under `eva_prep_kv` and `eva_agg`, with their gradients.
 
-A backend module has one function for each, of the same name, which fills the outputs.
+A backend module has a function for each name given to `filled_by`, which fills the outputs.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 import eva_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
 from eva_ops._problems import AGGREGATION, POOLING, Aggregation, Pooling
+from ops_common._backend import filled_by
 from ops_common._dtypes import accumulator
-from ops_common._library import backend_operator, dense_like
+from ops_common._library import define, define_differentiable, dense_like
 
 
-def _operator(problem: type[Pooling | Aggregation], extras: str) -> Callable[..., Any]:
-    schema = POOLING if problem is Pooling else AGGREGATION
-    return backend_operator("eva_ops", problem, schema + extras)
+def allocate_pooled(k: Tensor, v: Tensor, summaries: int) -> list[Tensor]:
+    return [x.new_empty(*k.shape[:2], summaries, x.shape[3]) for x in (k, v)]
 
 
-@_operator(Pooling, ", SymInt summaries, bool save")
-def pool(p: Pooling, summaries: int, save: bool) -> list[Tensor]:
-    """The first `summaries` pooled keys and values, and with `save` what the backward needs."""
-    rows = (*p.k.shape[:2], summaries)
-    outputs = [x.new_empty(*rows, x.shape[3]) for x in (p.k, p.v)]
-    if save:
-        # The fields of `_kernels.summarise.Saved`.
-        outputs += [p.mu.new_empty(*rows, width) for width in (p.k.shape[3], p.v.shape[3], 2)]
-        outputs.append(p.mu.new_empty(*p.k.shape[:3], 2))
-    return outputs
+def allocate_saved(k: Tensor, v: Tensor, summaries: int) -> list[Tensor]:
+    """The fields of `_kernels.summarise.Saved`."""
+    shapes = [(summaries, k.shape[3]), (summaries, v.shape[3]), (summaries, 2), (k.shape[2], 2)]
+    return [k.new_empty(*k.shape[:2], *shape, dtype=accumulator(k.dtype)) for shape in shapes]
 
 
-@_operator(Pooling, ", Tensor[] saved, Tensor[] d_pooled")
-def pool_backward(p: Pooling, saved: list[Tensor], d_pooled: list[Tensor]) -> list[Tensor]:
-    return [
-        dense_like(p.k),
-        dense_like(p.v),
-        p.mu.new_empty(p.mu.shape),
-        p.phi.new_empty(p.phi.shape),
-    ]
+def _allocate_pool(p: Pooling, summaries: int, save: bool) -> list[Tensor]:
+    pooled = allocate_pooled(p.k, p.v, summaries)
+    return pooled + allocate_saved(p.k, p.v, summaries) if save else pooled
 
 
-@_operator(Aggregation, "")
-def aggregate(a: Aggregation) -> list[Tensor]:
-    """The output, and each query's log normaliser in the backend's own base."""
-    lse = a.q.new_empty(a.q.shape[:3], dtype=accumulator(a.q.dtype))
-    return [dense_like(a.q, a.v.shape[3]), lse]
+def _allocate_pool_grads(p: Pooling, *rest: Any) -> list[Tensor]:
+    return [dense_like(p.k), dense_like(p.v), *(x.new_empty(x.shape) for x in (p.mu, p.phi))]
 
 
-@_operator(Aggregation, ", Tensor out, Tensor lse, Tensor d_out")
-def aggregate_backward(a: Aggregation, *rest: Tensor) -> list[Tensor]:
-    return [dense_like(x) for x in a[:3]] + [x.new_empty(x.shape) for x in (a.pooled_k, a.pooled_v)]
-
-
-@_operator(
-    Aggregation,
-    ", Tensor out, Tensor lse, Tensor d_out, Tensor mu, Tensor phi, Tensor[] saved, str group",
+_pool_backward = define(
+    "eva_pool_backward",
+    f"str backend, {POOLING}, Tensor[] saved, Tensor[] d_pooled",
+    *filled_by("eva_ops", "pool_backward", Pooling, _allocate_pool_grads),
 )
-def attention_backward(
-    a: Aggregation, out: Tensor, lse: Tensor, d_out: Tensor, mu: Tensor, phi: Tensor, *rest: Any
-) -> list[Tensor]:
-    """`aggregate_backward` and `pool_backward` in one: dq, dk, dv, dμ and dφ."""
-    return [dense_like(x) for x in a[:3]] + [mu.new_empty(mu.shape), phi.new_empty(phi.shape)]
+
+
+def _save_pool(ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
+    p = Pooling(*args[:-1])
+    ctx.save_for_backward(p.k, p.v, p.mu, p.phi, p.hidden, *outputs[2:])
+    ctx.settings = p.scale, p.window, p.chunk
+    return outputs[:2]
+
+
+def _pool_gradients(ctx: Any, *d_pooled: Tensor) -> list[Tensor]:
+    k, v, mu, phi, hidden, *saved = ctx.saved_tensors
+    p = Pooling(k, v, mu, phi, hidden, None, *ctx.settings)
+    return _pool_backward(ctx.backend, *p, saved, list(d_pooled))
+
+
+_run_pool, _fake_pool = filled_by("eva_ops", "pool", Pooling, _allocate_pool)
+# The first `summaries` pooled keys and values. Only the Triton backend saves its work.
+pool = define_differentiable(
+    "eva_pool",
+    f"{POOLING}, SymInt summaries",
+    lambda backend, training, *args: _run_pool(backend, *args, training and backend == "triton"),
+    lambda backend, training, *args: _fake_pool(backend, *args, training and backend == "triton"),
+    _save_pool,
+    _pool_gradients,
+)
+
+
+def allocate_attended(q: Tensor, v: Tensor) -> list[Tensor]:
+    """The output, and each query's log normaliser in the backend's own base."""
+    return [dense_like(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=accumulator(q.dtype))]
+
+
+def _allocate_aggregate_grads(a: Aggregation, *rest: Tensor) -> list[Tensor]:
+    pooled = (x.new_empty(x.shape) for x in (a.pooled_k, a.pooled_v))
+    return [dense_like(a.q), dense_like(a.k), dense_like(a.v), *pooled]
+
+
+_aggregate_backward = define(
+    "eva_aggregate_backward",
+    f"str backend, {AGGREGATION}, Tensor out, Tensor lse, Tensor d_out",
+    *filled_by("eva_ops", "aggregate_backward", Aggregation, _allocate_aggregate_grads),
+)
+
+
+def _save_aggregate(ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
+    *tensors, scale, window, chunk, earlier = args
+    ctx.save_for_backward(*tensors, *outputs)
+    ctx.settings = scale, window, chunk, earlier
+    return outputs[:1]
+
+
+def _aggregate_gradients(ctx: Any, d_out: Tensor) -> list[Tensor]:
+    *tensors, out, lse = ctx.saved_tensors
+    return _aggregate_backward(ctx.backend, *tensors, *ctx.settings, out, lse, d_out)
+
+
+_run_aggregate, _fake_aggregate = filled_by(
+    "eva_ops", "aggregate", Aggregation, lambda a: allocate_attended(a.q, a.v)
+)
+aggregate = define_differentiable(
+    "eva_aggregate",
+    AGGREGATION,
+    lambda backend, training, *args: _run_aggregate(backend, *args)[: 1 + training],
+    lambda backend, training, *args: _fake_aggregate(backend, *args)[: 1 + training],
+    _save_aggregate,
+    _aggregate_gradients,
+)

@@ -1,49 +1,14 @@
 """`eva_prep_kv`: one summary for each chunk of tokens."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from eva_ops import _operators
 from eva_ops._arguments import MAX_CHUNK, check_kv, check_mask, pooling_parameter
+from eva_ops._problems import Pooling
 from ops_common._backend import Backend, choose_backend
 from ops_common._checks import check_integer, resolve_scale
 from ops_common._dtypes import autocast, promote
-from ops_common._library import refuse_second_derivative
-
-
-class _PrepKV(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        k: Tensor,
-        v: Tensor,
-        mu: Tensor,
-        phi: Tensor,
-        hidden: Tensor | None,
-        scale: float,
-        chunk: int,
-        backend: str,
-        training: bool,
-    ) -> tuple[Tensor, Tensor]:
-        summaries = (k.shape[2] + chunk - 1) // chunk
-        ctx.backend, ctx.settings = backend, (None, scale, chunk, chunk)
-        save = training and backend == "triton"
-        pooled_k, pooled_v, *saved = _operators.pool(
-            backend, k, v, mu, phi, hidden, *ctx.settings, summaries, save
-        )
-        ctx.save_for_backward(k, v, mu, phi, hidden, *saved)
-        return pooled_k, pooled_v
-
-    @staticmethod
-    def backward(ctx: Any, x: Tensor, y: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        k, v, mu, phi, hidden, *saved = ctx.saved_tensors
-        grads = _operators.pool_backward(
-            ctx.backend, k, v, mu, phi, hidden, *ctx.settings, saved, [x, y]
-        )
-        return *grads, None, None, None, None, None
+from ops_common._sizes import cdiv
 
 
 def eva_prep_kv(
@@ -82,8 +47,6 @@ def eva_prep_kv(
     mu = pooling_parameter("param_mu", param_mu, keys)
     phi = pooling_parameter("param_phi", param_phi, keys)
     hidden = None if mask is None else mask[:, 0, :, 0].expand(k.shape[0], -1)
-    training = torch.is_grad_enabled() and any(x.requires_grad for x in (k, v, mu, phi))
-    rfa_k, rfa_v = _PrepKV.apply(
-        keys, values, mu, phi, hidden, scale, chunk, choose_backend(backend, keys), training
-    )
+    p = Pooling(keys, values, mu, phi, hidden, None, scale, chunk, chunk)
+    rfa_k, rfa_v = _operators.pool(choose_backend(backend, keys), *p, cdiv(k.shape[2], chunk))
     return rfa_k.to(v.dtype), rfa_v.to(v.dtype)

@@ -1,4 +1,11 @@
-"""The checked arguments that a backend gets. All tensors are `[B, H, T, D]` unless noted."""
+"""The checked arguments that a backend gets. All tensors are `[B, H, T, D]` unless noted.
+
+`bounds` tells both backends how a packed row is divided. It is int32 `[B, T, 3]`. For each token it
+holds the start and the stop of the token's document (or run of padding), and the origin that
+windows and chunks are counted from: 0 for `doc_ids`, the start for `cu_seqlens`, and −1 for
+padding. In one rank's shard, the last document stops one token past the end, since later ranks may
+read its last summaries. `_exchange` gives the first one a negative start.
+"""
 
 from typing import NamedTuple
 
@@ -14,7 +21,6 @@ class Pooling(NamedTuple):
     hidden: Tensor | None
     """`[B, T]`: True leaves a token out."""
     bounds: Tensor | None
-    """The table of `_documents`."""
     scale: float
     window: int
     chunk: int
@@ -36,7 +42,7 @@ class Aggregation(NamedTuple):
     window_mask: Tensor | None
     chunk_mask: Tensor | None
     bounds: Tensor | None
-    """The table of `_documents`. It never comes together with a mask."""
+    """It never comes together with a mask."""
     scale: float
     window: int
     chunk: int
@@ -74,10 +80,3 @@ class Decoding(NamedTuple):
     @property
     def summaries(self) -> int:
         return self.keys.shape[2] - self.window - 1
-
-
-DECODING = (
-    "Tensor q, Tensor k, Tensor v, Tensor mu, Tensor phi, Tensor? counts, Tensor? order, "
-    "Tensor(a!) keys, Tensor(b!) values, Tensor(c!) positions, "
-    "float scale, SymInt window, SymInt chunk, SymInt max_len"
-)

@@ -4,10 +4,8 @@ from torch import Tensor
 
 from ops_common._backend import Backend, choose_backend
 from ops_common._checks import check_flag
-from ops_common._dtypes import autocast, distinct, promote
-from ops_common._gradients import needs_gradient
-from ops_common._recurrence.operator import check_sequences
-from ops_common._sequences import own_offsets
+from ops_common._dtypes import autocast, promote
+from ops_common._recurrence.operator import check_sequences, operator_offsets
 from ops_common._shards import Group, describe, failing_together, own_shard
 from wy_ops import _operators
 from wy_ops._arguments import check_delta_rule
@@ -27,14 +25,12 @@ def chunked(
     v, shard = autocast(p.v), own_shard(cp_group, p.v.shape[1])
     operands = promote(p.q, p.k, v)
     chosen = choose_backend(backend, operands[0])
-    offsets = own_offsets(p.cu_seqlens, v, shard)
-    p = DeltaRule._make([*operands, *distinct(*p.optional), offsets, *p[9:]])
-    training = needs_gradient(p[:8])
+    p = DeltaRule(*operands, *p.optional, operator_offsets(p, chosen, shard), *p[9:])
     flags = p.sigmoid > 0, p.sigmoid > 1, p.l2norm, p.v_first
     call = shard.group and describe(_NAMES, [*p[:8], *flags])
     if chosen == "torch":
         p = activated(p)
-    out, final = _operators.delta_rule.apply(chosen, shard.group, call, with_final, training, *p)
+    out, final = _operators.delta_rule(chosen, p, with_final, shard, call)
     return out.to(v.dtype), final
 
 

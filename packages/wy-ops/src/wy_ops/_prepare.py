@@ -1,45 +1,13 @@
 """`wy_prepare`: the WY representation of each chunk."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from ops_common._backend import Backend, choose_backend
 from ops_common._checks import check_flag
-from ops_common._dtypes import accumulator, autocast, distinct, promote
-from ops_common._library import refuse_second_derivative
+from ops_common._dtypes import accumulator, autocast, promote
 from ops_common._sequences import own_offsets
 from wy_ops import _operators
 from wy_ops._arguments import check_chunk_size, check_gate, check_kv
-
-
-class _Prepare(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        k: Tensor,
-        v: Tensor,
-        beta: Tensor,
-        g: Tensor,
-        offsets: Tensor | None,
-        chunk: int,
-        backend: str,
-        training: bool,
-    ) -> tuple[Tensor, Tensor]:
-        w, u, *kept = _operators.represent(backend, k, v, beta, offsets, chunk, g, int(training))
-        ctx.save_for_backward(k, v, beta, offsets, g, *kept)
-        ctx.backend, ctx.chunk = backend, chunk
-        return w, u
-
-    @staticmethod
-    def backward(ctx: Any, dw: Tensor, du: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        k, v, beta, offsets, g, Aw = ctx.saved_tensors
-        grads = _operators.represent_backward(
-            ctx.backend, k, v, beta, offsets, ctx.chunk, g, Aw, dw, du
-        )
-        return *grads, None, None, None, None
 
 
 def wy_prepare(
@@ -87,8 +55,7 @@ def wy_prepare(
     if keys.shape[2] != values.shape[2]:
         group = values.shape[2] // keys.shape[2]
         keys = keys[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3)
-    training = torch.is_grad_enabled() and any(x.requires_grad for x in (k, v, beta, g))
-    w, u = _Prepare.apply(keys, values, *distinct(beta, g), offsets, chunk, chosen, training)
+    w, u = _operators.prepare(chosen, keys, values, beta, offsets, chunk, g)
     if head_first:
         w, u = w.transpose(1, 2), u.transpose(1, 2)
     return w.to(v.dtype), u.to(v.dtype)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ops_common._recurrence.plan import allocate_cuts, plan_scan
+from ops_common._recurrence.plan import ChunkTable, allocate_cuts, allocate_table, plan_scan
 
 
 class DeltaRule(NamedTuple):
@@ -51,8 +51,12 @@ class Prepared(NamedTuple):
     carried: Tensor
     maps: Tensor
     """These two come from `allocate_cuts`."""
-    table: Tensor | None = None
-    """In a packed row, each slot's first token and end."""
+    bounds: Tensor | None = None
+    offsets: Tensor | None = None
+
+    @property
+    def table(self) -> ChunkTable:
+        return ChunkTable(self.bounds, self.offsets)
 
 
 def allocate_prepared(p: DeltaRule, training: bool, sharded: bool) -> Prepared:
@@ -62,7 +66,7 @@ def allocate_prepared(p: DeltaRule, training: bool, sharded: bool) -> Prepared:
         p.v.new_empty(slots, heads, VECTORS, plan.chunk, dtype=torch.float32),
         p.v.new_empty(slots, heads, 2 * plan.chunk, plan.chunk),
         *allocate_cuts(p.k, p.v, sharded),
-        None if p.cu_seqlens is None else p.cu_seqlens.new_empty(slots, 2),
+        *allocate_table(p.cu_seqlens, p.v, plan.chunk),
     )
 
 

@@ -80,5 +80,5 @@ class Operands(Call):
     @property
     def hard_groups(self) -> tuple[int, dict[str, int]]:
         """The programs of a kernel for hard chunks, and its arguments for `levels.own_items`."""
-        group = min(cdiv(self.items, 2048), 32)
+        group = torch.sym_min(cdiv(self.items, 2048), 32)
         return cdiv(self.items, group), {"items": self.items, "group": group}

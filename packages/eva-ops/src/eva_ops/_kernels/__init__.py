@@ -1,60 +1,65 @@
 """The Triton backend: the order of the launches. `_operators` says what each function fills."""
 
+import torch
 from torch import Tensor
 
 from eva_ops._exchange import return_gradients
-from eva_ops._kernels.decode import Steps as Steps
 from eva_ops._kernels.decode import decode as decode
+from eva_ops._kernels.documents import find_documents as find_documents
 from eva_ops._kernels.forward import attend
 from eva_ops._kernels.grad_kv import allocate_sums, grad_kv
-from eva_ops._kernels.grad_pool import grad_pool, pooling_inputs, pooling_tensors
+from eva_ops._kernels.grad_pool import grad_pool, pooling_inputs
 from eva_ops._kernels.grad_q import grad_q
-from eva_ops._kernels.grad_summaries import Shares, grad_summaries
+from eva_ops._kernels.grad_summaries import grad_summaries
 from eva_ops._kernels.operands import Operands, aligned_pooling
 from eva_ops._kernels.summarise import summarise
 from eva_ops._problems import Aggregation, Pooling
 from ops_common._launch import aligned, staged
-from ops_common._replay import compile_ahead, replay
+from ops_common._plans import opaque
 
 
-def pool(outputs: list[Tensor], given: Pooling, summaries: int, save: bool) -> None:
-    p = aligned_pooling(given)
+def pool(outputs: list[Tensor], p: Pooling, summaries: int, save: bool) -> None:
     with staged(*outputs[:4]) as rows:
-        rows = rows + outputs[4:]
-        replay(lambda: summarise(p, rows[:2], saved=rows[2:]), [*p[:6], *rows], *p[6:])
+        summarise(aligned_pooling(p), rows[:2], saved=rows[2:] + outputs[4:])
+
+
+@opaque
+def _finish_sums(grads: list[Tensor], sums: Tensor) -> None:
+    for which, grad in enumerate(grads):
+        torch.sum(sums[:, :, :, which, : grad.shape[3]], (0, 2), out=grad[0, :, 0])
 
 
 def pool_backward(
     outputs: list[Tensor], p: Pooling, saved: list[Tensor], d_pooled: list[Tensor]
 ) -> None:
     p = aligned_pooling(p)
-    inputs = pooling_tensors(p.mu, p.phi, saved, d_pooled)
     with staged(*outputs[:2]) as (dk, dv):
-        _finish_sums(outputs[2:], grad_pool(p, inputs, dk, dv))
+        sums = grad_pool(p, pooling_inputs(p.mu, p.phi, saved, d_pooled), dk, dv)
+    _finish_sums(outputs[2:], sums)
 
 
 def aggregate(outputs: list[Tensor], a: Aggregation) -> None:
-    x, lse = Operands(a), outputs[1]
     with staged(outputs[0]) as (out,):
-        x.replay(lambda: attend(x, out, lse), out, lse)
+        attend(Operands(a), out, outputs[1])
+
+
+@opaque
+def _pad_summaries(output: Tensor, grad: Tensor) -> None:
+    """The later summaries were not read, and so have no gradient."""
+    output[:, :, : grad.shape[2]] = grad[..., : output.shape[3]]
+    output[:, :, grad.shape[2] :] = 0
 
 
 def aggregate_backward(
     outputs: list[Tensor], a: Aggregation, out: Tensor, lse: Tensor, d_out: Tensor
 ) -> None:
     x, out, d_out = Operands(a), aligned(out), aligned(d_out)
-    statistics, shares = lse.new_empty(*lse.shape, 2), Shares(x)
-
-    def run() -> None:
+    statistics = lse.new_empty(*lse.shape, 2)
+    with staged(*outputs[:3]) as (dq, dk, dv):
         grad_q(x, out, d_out, lse, dq, statistics)
         grad_kv(x, d_out, statistics, dk, dv)
-        grad_summaries(x, d_out, statistics, shares)
-
-    with staged(*outputs[:3]) as (dq, dk, dv):
-        x.replay(run, out, d_out, lse, statistics, dq, dk, dv, *shares.wide, *shares.rounded)
-    for output, grad in zip(outputs[3:], shares.totals(), strict=True):
-        output[:, :, : x.summaries] = grad[..., : output.shape[3]]
-        output[:, :, x.summaries :] = 0
+    for output, grad in zip(outputs[3:], grad_summaries(x, d_out, statistics), strict=True):
+        _pad_summaries(output, grad)
 
 
 def attention_backward(
@@ -69,25 +74,10 @@ def attention_backward(
     group: str,
 ) -> None:
     x, out, d_out = Operands(a), aligned(out), aligned(d_out)
-    statistics, shares, sums = lse.new_empty(*lse.shape, 2), Shares(x), allocate_sums(x, d_out)
-
-    def tokens(pooling: list[Tensor]) -> None:
-        grad_kv(x, d_out, statistics, dk, dv, pooling_inputs(pooling), sums)
-
-    def queries_and_summaries() -> None:
-        grad_q(x, out, d_out, lse, dq, statistics)
-        grad_summaries(x, d_out, statistics, shares)
-        compile_ahead(lambda: tokens(pooling_tensors(mu, phi, saved, shares.first)))
-
+    statistics, sums = lse.new_empty(*lse.shape, 2), allocate_sums(x, d_out)
     with staged(*outputs[:3]) as (dq, dk, dv):
-        both = d_out, statistics
-        x.replay(queries_and_summaries, *both, out, lse, dq, *shares.wide, *shares.rounded)
-        d_pooled = return_gradients(group, shares.totals(), a.k.shape[2] // a.chunk)
-        pooling = pooling_tensors(mu, phi, saved, d_pooled)
-        x.replay(lambda: tokens(pooling), *both, dk, dv, sums, *pooling)
+        grad_q(x, out, d_out, lse, dq, statistics)
+        d_pooled = grad_summaries(x, d_out, statistics)
+        d_pooled = return_gradients(group, d_pooled, a.k.shape[2] // a.chunk)
+        grad_kv(x, d_out, statistics, dk, dv, pooling_inputs(mu, phi, saved, d_pooled), sums)
     _finish_sums(outputs[3:], sums)
-
-
-def _finish_sums(grads: list[Tensor], sums: Tensor) -> None:
-    for grad, total in zip(grads, sums.sum((0, 2)).unbind(1), strict=True):
-        grad[0, :, 0] = total[:, : grad.shape[3]]

@@ -24,7 +24,7 @@ from eva_ops._kernels.segments import SIZES, Document, Row, place, round_down
 from eva_ops._kernels.summarise import Saved, saved_operands
 from eva_ops._problems import Pooling
 from ops_common._launch import aligned, dot_precision, pointer_operand
-from ops_common._replay import launch, replay
+from ops_common._launcher import launch
 from ops_common._sizes import block_width, cdiv
 from ops_common._tile import Value, gather_rows, load_row, masked_exp2, open_rows, store_tile
 
@@ -53,16 +53,12 @@ class Tokens(NamedTuple):
     document: Document
 
 
-def pooling_tensors(
+def pooling_inputs(
     mu: Tensor, phi: Tensor, saved: list[Tensor], d_pooled: list[Tensor]
-) -> list[Tensor]:
-    """Laid out for `pooling_inputs`."""
-    return [*map(aligned, (mu, phi, *d_pooled, *saved[:2])), *saved[2:]]
-
-
-def pooling_inputs(tensors: list[Tensor]) -> PoolingInputs:
-    mu, phi, x, y = map(pointer_operand, tensors[:4])
-    return PoolingInputs(mu, phi, saved_operands(tensors[4:]), x, y)
+) -> PoolingInputs:
+    mu_rows, phi_rows, x, y = (pointer_operand(aligned(t)) for t in (mu, phi, *d_pooled))
+    kept = saved_operands([*map(aligned, saved[:2]), *saved[2:]])
+    return PoolingInputs(mu_rows, phi_rows, kept, x, y)
 
 
 def parameter_sums(k: Tensor, slots: int, width: int) -> Tensor:
@@ -210,33 +206,29 @@ def _eva_grad_pool(
     store_tile(open_rows(dv, batch, head), start, stop, v_grad)
 
 
-def grad_pool(p: Pooling, pooling: list[Tensor], dk: Tensor, dv: Tensor) -> Tensor:
-    """From the `pooling_tensors`, write `dk` and `dv`, and return the `parameter_sums`."""
+def grad_pool(p: Pooling, pooling: PoolingInputs, dk: Tensor, dv: Tensor) -> Tensor:
+    """Write `dk` and `dv`, and return the `parameter_sums`."""
     batch, heads, length, width = p.k.shape
     config = TABLE.lookup("eva.grad_pool", p.k.itemsize, max(width, p.v.shape[3]))
     slots = cdiv(length, config.resident)
     sums = parameter_sums(p.k, slots, block_width(width))
-
-    def run() -> None:
-        launch(
-            _eva_grad_pool,
-            (slots * batch * heads,),
-            *map(pointer_operand, (p.k, p.v)),
-            p.hidden,
-            pooling_inputs(pooling),
-            *map(pointer_operand, (dk, dv)),
-            sums,
-            p.scale,
-            slots=slots,
-            heads=heads,
-            length=length,
-            chunk=p.chunk,
-            TILE=config.resident,
-            K=block_width(width),
-            V=block_width(p.v.shape[3]),
-            PRECISION=dot_precision(p.k.dtype),
-            **config.options,
-        )
-
-    replay(run, [p.k, p.v, p.hidden, *pooling, dk, dv, sums], p.scale, p.chunk)
+    launch(
+        _eva_grad_pool,
+        (slots * batch * heads,),
+        *map(pointer_operand, (p.k, p.v)),
+        p.hidden,
+        pooling,
+        *map(pointer_operand, (dk, dv)),
+        sums,
+        p.scale,
+        slots=slots,
+        heads=heads,
+        length=length,
+        chunk=p.chunk,
+        TILE=config.resident,
+        K=block_width(width),
+        V=block_width(p.v.shape[3]),
+        PRECISION=dot_precision(p.k.dtype),
+        **config.options,
+    )
     return sums

@@ -23,6 +23,7 @@ from eva_ops._kernels.segments import (
 from ops_common import _device
 from ops_common._launch import pointer_operand
 from ops_common._launcher import launch
+from ops_common._plans import opaque
 from ops_common._sizes import cdiv
 from ops_common._tile import Value, load_tile, open_rows, store_tile
 
@@ -103,57 +104,47 @@ def _eva_grad_summaries(
         start = stop
 
 
-def _wanted_programs() -> int:
-    return _PROGRAMS_PER_PROCESSOR * _device.current_device().processors
+@opaque
+def _add_parts(total: Tensor, parts: Tensor) -> None:
+    total.copy_(parts.unflatten(0, (total.shape[0], -1)).sum(1))
 
 
-class Shares:
-    """Room for the gradients of the pooled keys and values.
+def grad_summaries(x: Operands, d_out: Tensor, statistics: Tensor) -> list[Tensor]:
+    """The gradients of the pooled keys and values.
 
     They are float32, unless bfloat16 will do: their readers round to it, and no rank adds to them.
     """
+    config, (batch, heads, length, _) = x.config("eva.grad_summaries"), x.k.shape
+    slots = cdiv(x.summaries, config.resident)
+    programs = _PROGRAMS_PER_PROCESSOR * _device.current_device().processors
+    parts = programs // torch.sym_max(slots * batch * heads, 1)
+    parts = torch.sym_min(torch.sym_min(parts, length // _LEAST_PART), _MOST_PARTS)
+    parts = torch.sym_max(parts, 1)
 
-    def __init__(self, x: Operands) -> None:
-        batch, heads, length, _ = x.k.shape
-        self.config = x.config("eva.grad_summaries")
-        self.slots = cdiv(x.summaries, self.config.resident)
-        most = _wanted_programs() // max(self.slots * batch * heads, 1)
-        self.parts = max(1, min(most, length // _LEAST_PART, _MOST_PARTS))
-        rounds = x.k.dtype == torch.bfloat16 and x.earlier is None
-        shapes = [(heads, x.summaries, t.shape[3]) for t in (x.k, x.v)]
-        allocate = x.k.new_zeros if x.earlier and x.bounds is not None else x.k.new_empty
-        wide = 0 if rounds and self.parts == 1 else self.parts
-        self.wide = [allocate(batch, wide, *shape, dtype=torch.float32) for shape in shapes]
-        self.rounded = [x.k.new_empty(batch, *shape) for shape in shapes if rounds]
-
-    @property
-    def first(self) -> list[Tensor]:
-        """Like the `totals`, which they are if there is one part."""
-        return self.rounded or [grad[:, 0] for grad in self.wide]
-
-    def totals(self) -> list[Tensor]:
-        if self.parts == 1:
-            return self.first
-        return [grad.sum(1).to(self.first[0].dtype) for grad in self.wide]
-
-
-def grad_summaries(x: Operands, d_out: Tensor, statistics: Tensor, shares: Shares) -> None:
-    if x.summaries == 0:
-        return
-    config, slots, parts = shares.config, shares.slots, shares.parts
-    batch, heads = x.k.shape[:2]
+    rounds = x.k.dtype == torch.bfloat16 and x.earlier is None
+    shapes = [(heads, x.summaries, t.shape[3]) for t in (x.k, x.v)]
+    allocate = x.k.new_zeros if x.bounds is not None and x.earlier else x.k.new_empty
+    rows = 0 if rounds and parts == 1 else batch * parts
+    wide = [allocate(rows, *shape, dtype=torch.float32) for shape in shapes]
+    rounded = [x.k.new_empty(batch, *shape) for shape in shapes if rounds]
     launch(
         _eva_grad_summaries,
         (slots * parts * batch * heads,),
         *map(pointer_operand, (x.pooled_k, x.pooled_v)),
         *streamed(config, x.q, d_out),
         x.mask_operands and x.mask_operands[1],
-        *(pointer_operand(grad.flatten(0, 1)) for grad in shares.wide),
-        *(map(pointer_operand, shares.rounded) if shares.rounded else (None, None)),
+        *map(pointer_operand, wide),
+        *(map(pointer_operand, rounded) if rounds else (None, None)),
         statistics,
         slots=slots,
         parts=parts,
-        band=cdiv(_wanted_programs(), slots * parts),
+        band=cdiv(programs, torch.sym_max(slots * parts, 1)),
         heads=heads,
         **x.arguments(config),
     )
+    if parts == 1:
+        return rounded or wide
+    totals = rounded or [x.k.new_empty(batch, *shape, dtype=torch.float32) for shape in shapes]
+    for total, grad in zip(totals, wide, strict=True):
+        _add_parts(total, grad)
+    return totals

@@ -1,6 +1,6 @@
 """A problem's tensors in the form that the kernels take."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from eva_ops._kernels.segments import count_slots
 from eva_ops._problems import Aggregation, Pooling
 from ops_common._configs import Config
 from ops_common._launch import aligned, dot_precision, gluon_twin, operand, pointer_operand
-from ops_common._replay import replay
 from ops_common._sizes import ALIGNMENT, block_width
 
 
@@ -41,23 +40,23 @@ class Operands:
         self.summaries, self.earlier = pooled_k.shape[2], a.earlier
         if bounds is None:
             # No query sees the rest, and they may be uninitialised.
-            seen = (a.earlier or 0) + (q.shape[2] - 1) // window * window // chunk
-            self.summaries = min(self.summaries, seen)
+            seen = (q.shape[2] - 1) // window * window // chunk
+            seen += 0 if a.earlier is None else a.earlier
+            self.summaries = torch.sym_min(self.summaries, seen)
         # A descriptor cannot be empty, so k and v then stand in. They are never read.
-        self.pooled_k = aligned(pooled_k[:, :, : self.summaries]) if self.summaries else self.k
-        self.pooled_v = aligned(pooled_v[:, :, : self.summaries]) if self.summaries else self.v
+        self.pooled_k, self.pooled_v = self.k, self.v
+        if self.summaries:
+            self.pooled_k = aligned(pooled_k.narrow(2, 0, self.summaries))
+            self.pooled_v = aligned(pooled_v.narrow(2, 0, self.summaries))
         self.mask_operands: tuple[Any, ...] | None = None
         if any(mask is not None for mask in masks):
             self.mask_operands = tuple(self._mask_operand(mask) for mask in masks)
-        self.queues = q.new_zeros(2, ALIGNMENT, dtype=torch.int32).unbind()
-        """The Gluon twins' counts of the tiles drawn: of queries, and of keys."""
 
-    def replay(self, run: Callable[[], None], *others: Tensor | None) -> None:
-        """`_replay.replay`, for launches on these operands and the `others`."""
-        masks = [mask[0] for mask in self.mask_operands or [[None]] * 2]
-        own = self.q, self.k, self.v, self.pooled_k, self.pooled_v, self.bounds, *self.queues
-        settings = self.scale, self.window, self.chunk, self.summaries, self.earlier
-        replay(run, [*own, *masks, *others], *settings)
+    @functools.cached_property
+    def queues(self) -> list[Tensor]:
+        """The Gluon twins' counts of the tiles drawn: of queries, and of keys."""
+        counts = self.q.new_zeros(2 * ALIGNMENT, dtype=torch.int32)
+        return [counts.narrow(0, start, ALIGNMENT) for start in (0, ALIGNMENT)]
 
     def _mask_operand(self, mask: Tensor | None) -> tuple[Any, ...]:
         if mask is None or mask.shape[3] == 0:

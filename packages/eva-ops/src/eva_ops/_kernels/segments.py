@@ -28,7 +28,7 @@ SIZES = ("slots", "heads", "length", "chunk", "summaries", "earlier")
 
 
 class Row(NamedTuple):
-    """One batch row. `bounds` points to the `[B, T, 3]` table of `_documents`, or is None."""
+    """One batch row. `bounds` points to the `[B, T, 3]` table of `_problems`, or is None."""
 
     bounds: Any
     batch: tl.tensor

@@ -6,6 +6,7 @@ from eva_ops._exchange import return_gradients
 from eva_ops._problems import Aggregation, Pooling
 from eva_ops._torch import attention, pooling
 from eva_ops._torch.decoding import decode as decode
+from eva_ops._torch.documents import find_documents as find_documents
 from eva_ops._torch.quarantine import Quarantine
 
 

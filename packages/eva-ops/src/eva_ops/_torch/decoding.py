@@ -84,7 +84,6 @@ def decode(out: Tensor, p: Decoding) -> None:
     length, start = p.q.shape[2], p.positions[:, None].long()
     count = torch.full_like(start, length) if p.counts is None else p.counts[:, None].long()
     fits = start + count <= p.max_len
-    torch._assert_async(fits.all(), "a row must stay within the cache's max_len")
     count = count * fits
     p = p._replace(keys=p.keys[..., : p.k.shape[3]], values=p.values[..., : p.v.shape[3]])
     if p.order is not None:
@@ -98,4 +97,5 @@ def decode(out: Tensor, p: Decoding) -> None:
             out[:, :, queries] = _attend(p, start, count, queries)
         else:
             _put(out, p.order[:, queries], _attend(p, start, count, queries))
+    out.masked_fill_(~fits[..., None, None], torch.nan)
     _append(p, start, count)

@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from ops_common._launch import aligned, staged
-from ops_common._recurrence.call import by_head, contiguous, run_steps, values_first
-from ops_common._recurrence.chunks import Chunks, find_chunks
-from ops_common._recurrence.halves import count_pieces
-from ops_common._recurrence.plan import plan_scan
+from ops_common._plans import opaque
+from ops_common._recurrence.call import by_head, contiguous, values_first
+from ops_common._recurrence.chunks import Chunks, fill_table, find_chunks
+from ops_common._recurrence.halves import halves
+from ops_common._recurrence.plan import allocate_table
 from ops_common._recurrence.relay import Relay
-from ops_common._replay import replay
 from wy_ops._kernels import representation
 from wy_ops._kernels.gates import activate, grad_gates
 from wy_ops._kernels.gradients import gradients
@@ -33,31 +33,26 @@ def delta_rule(
     given: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor], relay: Relay | None
 ) -> None:
     p, prepared = _readable(given), Prepared(*kept)
-    copies = allocate_copies(p)
-
-    def before(x: Operands) -> None:
-        x.chunks.fill_table()
-        activate(p, x.chunks, x.vectors)
-        normalise(x)
-        prepare(x)
-        if x.cuttable:
-            map_segments(x, values_first(p.initial, p.v_first))
-
-    def after(x: Operands) -> None:
+    x = Operands(p, prepared, allocate_copies(p), relay, None)
+    initial = values_first(p.initial, p.v_first)
+    fill_table(p.cu_seqlens, prepared.table, x.chunks.length, x.chunks.size)
+    activate(p, x.chunks, x.vectors)
+    normalise(x)
+    prepare(x)
+    if x.cuttable:
+        map_segments(x, initial)
+    x.link_segments(prepared.carried, prepared.maps, reverse=False)
+    with staged(out) as buffers:
         (o,) = by_head(*buffers)
-        scan(x, values_first(p.initial, p.v_first), o, values_first(final, p.v_first))
+        scan(x, initial, o, values_first(final, p.v_first))
         x.chunks.clear_tail(o)
 
-    with staged(out) as buffers:
-        run_steps(
-            lambda half: Operands(p, prepared, copies, relay, half),
-            (before, after),
-            (prepared.carried, prepared.maps, False),
-            relay,
-            [*p[:9], *buffers, final, *kept, *copies],
-            *p[9:],
-            plan_scan(p.k, p.v).split,
-        )
+
+@opaque
+def _sum_parts(parts: Tensor, d_A_log: Tensor, d_bias: Tensor | None) -> None:
+    for grad, total in zip((d_A_log, d_bias), parts.sum(0).unbind(1), strict=True):
+        if grad is not None:
+            grad.copy_(total)
 
 
 def delta_rule_backward(
@@ -69,44 +64,26 @@ def delta_rule_backward(
     relay: Relay | None,
 ) -> None:
     p, d_out, d_final = _readable(given), aligned(d_out), contiguous(d_final)
-    prepared, pieces = Prepared(*kept), count_pieces(p, relay)
-    scratch, copies = allocate_scratch(p, prepared, pieces), allocate_copies(p, pieces)
+    prepared, pieces = Prepared(*kept), halves(p, relay)
+    scratch, copies = allocate_scratch(p, prepared, len(pieces)), allocate_copies(p, len(pieces))
     dg, d_beta, d_A_log, d_bias, d_initial = grads[3:]
-    for grad in (dg, d_beta):
-        if grad is not None and p.cu_seqlens is not None:
-            grad.zero_()
-
-    def before(x: Operands) -> None:
-        normalise(x)
-        rescan(x, values_first(x.p.initial, p.v_first), scratch)
-        if x.cuttable:
-            reverse_map(x, (by_head(d_out)[0], values_first(d_final, p.v_first)), scratch)
-
-    def after(x: Operands) -> None:
-        do, *dqkv = by_head(*map(x.own, (d_out, *buffers)))
-        ends = [values_first(x.own(end), p.v_first) for end in (d_final, d_initial)]
-        reverse_scan(x, (do, ends[0]), dqkv[2], ends[1], scratch)
-        gradients(x, do, dqkv, scratch)
-        grad_gates(
-            x.p, x.chunks, x.vectors, scratch.terms, *map(x.own, (dg, d_beta, scratch.parts))
-        )
-        x.chunks.clear_tail(*dqkv)
-
     with staged(*grads[:3]) as buffers:
-        run_steps(
-            lambda half: Operands(p, prepared, copies, relay, half),
-            (before, after),
-            (scratch.d_carried, prepared.maps, True),
-            relay,
-            [*p[:9], d_out, d_final, *buffers, *grads[3:], *prepared, *scratch, *copies],
-            *p[9:],
-            plan_scan(p.k, p.v).split,
-            pieces=pieces,
-        )
+        for half in pieces:
+            x = Operands(p, prepared, copies, relay, half)
+            do, *dqkv = by_head(*map(x.own, (d_out, *buffers)))
+            incoming = do, values_first(x.own(d_final), p.v_first)
+            normalise(x)
+            rescan(x, values_first(x.p.initial, p.v_first), scratch)
+            if x.cuttable:
+                reverse_map(x, incoming, scratch)
+            x.link_segments(scratch.d_carried, prepared.maps, reverse=True)
+            reverse_scan(x, incoming, dqkv[2], values_first(x.own(d_initial), p.v_first), scratch)
+            gradients(x, do, dqkv, scratch)
+            d_gates = map(x.own, (dg, d_beta, scratch.parts))
+            grad_gates(x.p, x.chunks, x.vectors, scratch.terms, *d_gates)
+            x.chunks.clear_tail(*dqkv, dg, d_beta)
     if scratch.parts is not None:
-        for grad, total in zip((d_A_log, d_bias), scratch.parts.sum(0).unbind(1), strict=True):
-            if grad is not None:
-                grad.copy_(total)
+        _sum_parts(scratch.parts, d_A_log, d_bias)
 
 
 def _by_chunk(
@@ -114,18 +91,16 @@ def _by_chunk(
     p: Representation,
     rows: Sequence[Tensor],
     others: Callable[[list[Tensor]], list[Tensor | None]],
+    d_gates: Sequence[Tensor] = (),
 ) -> None:
-    """Launch on k, v, β and `others(buffers)`, where the buffers stand for the output `rows`."""
-    chunks = find_chunks(p.k.shape[0], p.k.shape[1], p.cu_seqlens, p.chunk)
-
-    def run() -> None:
-        chunks.fill_table()
-        chunks.clear_tail(*by_head(*buffers))
-        kernel(chunks, tensors)
-
+    """Launch on k, v, β, `others(buffers)` and `d_gates`. The buffers stand for the `rows`."""
+    table, (batch, length) = allocate_table(p.cu_seqlens, p.k, p.chunk), p.k.shape[:2]
+    chunks = find_chunks(batch, length, p.chunk, table)
+    fill_table(p.cu_seqlens, table, length, p.chunk)
     with staged(*rows) as buffers:
-        tensors = [aligned(p.k), aligned(p.v), p.beta.contiguous(), *others(buffers)]
-        replay(run, [*tensors, p.cu_seqlens, chunks.table], kernel, p.chunk)
+        chunks.clear_tail(*by_head(*buffers), *d_gates)
+        inputs = aligned(p.k), aligned(p.v), p.beta.contiguous()
+        kernel(chunks, [*inputs, *others(buffers), *d_gates])
 
 
 def represent(outputs: list[Tensor], p: Representation, g: Tensor, matrices: int) -> None:
@@ -139,6 +114,5 @@ def recompute(outputs: list[Tensor], p: Representation, Aw: Tensor, Au: Tensor) 
 
 
 def represent_backward(outputs: list[Tensor], p: Representation, g: Tensor, *rest: Tensor) -> None:
-    d_gates = outputs[2:] if p.cu_seqlens is None else [x.zero_() for x in outputs[2:]]
-    inputs = g.contiguous(), *map(aligned, rest)
-    _by_chunk(representation.grad_represent, p, outputs[:2], lambda out: [*inputs, *out, *d_gates])
+    inputs, rows, d_gates = (g.contiguous(), *map(aligned, rest)), outputs[:2], outputs[2:]
+    _by_chunk(representation.grad_represent, p, rows, lambda out: [*inputs, *out], d_gates)

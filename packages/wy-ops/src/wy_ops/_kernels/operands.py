@@ -27,8 +27,10 @@ class Operands(Call):
     ) -> None:
         """`p`'s q, k and v are aligned, and `copies` come from `allocate_copies`."""
         self.p, self.own = (p := half_of(p, half)), functools.partial(half_of, half=half)
-        self.vectors, self.matrices, self.carried, self.maps, table = self.own(prepared)
-        super().__init__(TABLE, p, table, relay)
+        prepared = self.own(prepared)
+        self.vectors, self.matrices = prepared.vectors, prepared.matrices
+        self.carried, self.maps = prepared.carried, prepared.maps
+        super().__init__(TABLE, p, prepared.table, relay)
         self.raw_q, self.raw_k, self.v = by_head(*p[:3])
         self.q, self.k = by_head(*copies) or (self.raw_q, self.raw_k)
         self.folded = p.l2norm and not copies
@@ -72,6 +74,6 @@ def allocate_scratch(p: DeltaRule, prepared: Prepared, pieces: int) -> Scratch:
         p.v.new_empty(slots, heads, value, key),
         p.v.new_empty(slots, heads, chunk, value),
         prepared.vectors.new_empty(slots, heads, TERMS.value, chunk),
-        torch.empty_like(prepared.carried),
+        prepared.carried.new_empty(prepared.carried.shape),
         None if p.A_log is None else prepared.vectors.new_empty(whole, heads, 2),
     )

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ops_common._launcher import launch
+from ops_common._plans import opaque
 from ops_common._sizes import cdiv
 from ops_common._tile import Value
 
@@ -128,22 +129,21 @@ def _launch(
     launch(kernel, grid, *tensors, *sizes, WIDTH=taps.shape[0], **constants, **tile)
 
 
-def forward(y: Tensor, x: Tensor, taps: Tensor, documents: Tensor | None, silu: bool) -> None:
+def forward(outputs: list[Tensor], problem: Any) -> None:
+    (y,), (x, taps, documents, silu) = outputs, problem
     _launch(_wy_convolve, _FORWARD, taps, y, x, taps, documents, SILU=silu, DIRECTION=-1)
 
 
-def backward(
-    dx: Tensor,
-    d_taps: Tensor,
-    x: Tensor,
-    taps: Tensor,
-    documents: Tensor | None,
-    silu: bool,
-    dy: Tensor,
-) -> None:
-    dz = torch.empty_like(dy) if silu else dy
+@opaque
+def _sum_shares(shares: Tensor, d_taps: Tensor) -> None:
+    d_taps.copy_(shares.sum(0))
+
+
+def backward(outputs: list[Tensor], problem: Any, dy: Tensor) -> None:
+    (dx, d_taps), (x, taps, documents, silu) = outputs, problem
+    dz = dy.new_empty(dy.shape) if silu else dy
     bands = cdiv(x.shape[0] * x.shape[1], _BACKWARD["ROWS"])
     shares = x.new_empty(bands, *taps.shape, dtype=torch.float32)
     _launch(_wy_grad_taps, _BACKWARD, taps, dz, shares, dy, x, taps, documents, SILU=silu)
-    d_taps.copy_(shares.sum(0))
+    _sum_shares(shares, d_taps)
     _launch(_wy_convolve, _FORWARD, taps, dx, dz, taps, documents, SILU=False, DIRECTION=1)

@@ -1,48 +1,52 @@
 """The short causal convolution before the rule, which stops at the start of each document."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ops_common._backend import Backend, choose_backend, load_backend
+from ops_common._backend import Backend, choose_backend, filled_by
 from ops_common._dtypes import accumulator
-from ops_common._library import define, refuse_second_derivative
+from ops_common._library import define, define_differentiable
+
+
+class _Problem(NamedTuple):
+    x: Tensor
+    taps: Tensor
+    documents: Tensor | None
+    silu: bool
+
 
 _SCHEMA = "Tensor x, Tensor taps, Tensor? documents, bool silu"
+_PACKAGE = "wy_ops._transformers"
 
 
-def _kernels(x: Tensor) -> Any:
-    return load_backend("wy_ops._transformers", "triton", x)
+def _allocate_grads(p: _Problem, dy: Tensor) -> list[Tensor]:
+    return [p.x.new_empty(p.x.shape), p.taps.new_empty(p.taps.shape)]
 
 
-_forward = define(
-    "wy_convolution",
-    _SCHEMA,
-    lambda x, *rest: [x.new_empty(x.shape)],
-    lambda outputs, x, *rest: _kernels(x).forward(*outputs, x, *rest),
-)
 _backward = define(
     "wy_grad_convolution",
-    f"{_SCHEMA}, Tensor dy",
-    lambda x, taps, *rest: [x.new_empty(x.shape), taps.new_empty(taps.shape)],
-    lambda outputs, x, *rest: _kernels(x).backward(*outputs, x, *rest),
+    f"str backend, {_SCHEMA}, Tensor dy",
+    *filled_by(_PACKAGE, "backward", _Problem, _allocate_grads),
 )
 
 
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, taps: Tensor, documents: Tensor | None, silu: bool) -> Tensor:
-        ctx.save_for_backward(x, taps, documents)
-        ctx.silu = silu
-        return _forward(x, taps, documents, silu)[0]
+def _save(ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
+    *tensors, ctx.silu = args
+    ctx.save_for_backward(*tensors)
+    return outputs
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        x, taps, documents = ctx.saved_tensors
-        dx, d_taps = _backward(x, taps, documents, ctx.silu, dy.contiguous())
-        return dx, d_taps, None, None
+
+_run, _allocate = filled_by(_PACKAGE, "forward", _Problem, lambda p: [p.x.new_empty(p.x.shape)])
+_convolve = define_differentiable(
+    "wy_convolution",
+    _SCHEMA,
+    lambda backend, training, *args: _run(backend, *args),
+    lambda backend, training, *args: _allocate(backend, *args),
+    _save,
+    lambda ctx, dy: _backward(ctx.backend, *ctx.saved_tensors, ctx.silu, dy.contiguous()),
+)
 
 
 def _in_pytorch(x: Tensor, taps: Tensor, documents: Tensor | None, silu: bool) -> Tensor:
@@ -68,4 +72,5 @@ def short_convolution(
     x, taps = x.contiguous(), weight.t().contiguous()
     if choose_backend(backend, x) == "torch":
         return _in_pytorch(x, taps, documents, silu)
-    return _Convolution.apply(x, taps, None if documents is None else documents.contiguous(), silu)
+    documents = None if documents is None else documents.contiguous()
+    return _convolve("triton", x, taps, documents, silu)[0]

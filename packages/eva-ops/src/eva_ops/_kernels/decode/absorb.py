@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eva_ops._configs import TABLE
-from eva_ops._kernels.decode.progress import given_place, window_row
+from eva_ops._kernels.decode.progress import given_place, note_progress, window_row
 from eva_ops._kernels.segments import SIZES, place
 from eva_ops._kernels.summarise import add_to_mean, finish_mean, logits_of, start_mean
 from eva_ops._problems import Decoding
@@ -57,11 +57,10 @@ def _eva_absorb(
     position, count = tl.load(positions + batch), length
     if counts is not None:
         count = tl.load(counts + batch)
-    tl.device_assert(position + count <= max_len, "a row must stay within the cache's max_len")
-    count = tl.where(position + count <= max_len, count, 0)
+    fits = position + count <= max_len
+    count = tl.where(fits, count, 0)
     if (head == 0) & (slot == 0):
-        tl.store(progress + batch * 2, position)
-        tl.store(progress + batch * 2 + 1, count)
+        note_progress(progress, batch, position, count, fits)
 
     begun = position % chunk
     if (begun + count >= (slot * CHUNKS + 1) * chunk) | (copies is not None):
@@ -121,8 +120,5 @@ def absorb(p: Decoding, gathered: Decoding, progress: Tensor) -> None:
         K=block_width(key),
         V=block_width(p.v.shape[3]),
         STAGES=config.stages,
-        # Device assertions are compiled only in debug mode.
-        debug=True,
-        sanitize_overflow=False,
         **config.options,
     )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -60,7 +61,7 @@ def append_operands(p: Decoding, progress: Tensor) -> tuple[Any, ...]:
 
 def append(p: Decoding, progress: Tensor) -> None:
     batch, heads, length, key = p.k.shape
-    slots = cdiv(min(length, p.window), TILE.value)
+    slots = cdiv(torch.sym_min(length, p.window), TILE.value)
     widths = {"K": block_width(key), "V": block_width(p.v.shape[3])}
     tensors = append_operands(p, progress)
     launch(_eva_append, (slots * batch * heads,), tensors, slots, heads, p.window, **widths)

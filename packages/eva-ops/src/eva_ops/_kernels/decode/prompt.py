@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eva_ops._configs import TABLE
-from eva_ops._kernels.decode.progress import given_place, read_progress
+from eva_ops._kernels.decode.progress import given_place, read_progress, unless_overrun
 from eva_ops._kernels.forward import attend_tile
 from eva_ops._kernels.operands import streamed
 from eva_ops._kernels.segments import Document, Segment, count_slots, place
@@ -77,7 +77,7 @@ def _eva_prompt(
             STREAMED=STREAMED, V=V, PRECISION=PRECISION, NEGATIVE=NEGATIVE, PACKED=True,
         )  # fmt: skip
         result = weighted * (1 / tl.where(total == 0, 1.0, total))[:, None]
-        result = tl.where((queries < count)[:, None], result, 0.0)
+        result = unless_overrun(tl.where((queries < count)[:, None], result, 0.0), progress, batch)
         scatter_rows(open_rows(out, batch, head), row, queries < stop, result)
 
 

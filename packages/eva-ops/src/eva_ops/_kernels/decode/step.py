@@ -5,13 +5,14 @@ cached rows, so that a small batch still fills the GPU. This is Flash-Decoding. 
 merges the splits in a fixed order, and appends the tokens.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from eva_ops._configs import STEP_TABLE
 from eva_ops._kernels.decode.append import TILE, append_operands, append_tile
-from eva_ops._kernels.decode.progress import given_place, read_progress
+from eva_ops._kernels.decode.progress import given_place, read_progress, unless_overrun
 from eva_ops._kernels.segments import place
 from eva_ops._problems import Decoding
 from ops_common._device import current_device
@@ -132,40 +133,35 @@ def _eva_merge(
     fade = tl.exp2(peak - tl.max(peak))
     total = tl.sum(tl.load(parts + V + 1, mask=written, other=0) * fade)
     result = tl.sum(weighted * fade[:, None], 0) / tl.where(total == 0, 1.0, total)
-    rows = open_rows(out, batch, head)
+    result, rows = unless_overrun(result, appended[5], batch), open_rows(out, batch, head)
     row = given_place(order, batch, length, token, token < length)
     tl.store(rows.base + row * rows.stride + columns, result, mask=columns < rows.width)
     if (token == 0) & (head % group == 0):
         append_tile(appended, batch, head // group, token, window, K, V)
 
 
-def _tiles(p: Decoding) -> int:
-    return cdiv(p.q.shape[1] // p.k.shape[1] * p.q.shape[2], _PAIRS.value)
-
-
-def parts_shape(p: Decoding) -> tuple[int, ...]:
-    """`[B, H, n, splits, …]`. The splits follow from shapes alone, so a graph can be replayed."""
-    programs = p.k.shape[0] * p.k.shape[1] * _tiles(p)
-    wanted = cdiv(_PROGRAMS_A_PROCESSOR * current_device().processors, programs)
-    splits = min(wanted, cdiv(p.keys.shape[2], _LEAST_ROWS_A_SPLIT), _MOST_SPLITS.value)
-    return *p.q.shape[:3], splits, block_width(p.v.shape[3]) + _TAIL.value
-
-
-def attend_few(p: Decoding, progress: Tensor, parts: Tensor, out: Tensor) -> None:
-    batch, heads, length, splits, _ = parts.shape
-    kv_heads, key, value = p.k.shape[1], p.k.shape[3], p.v.shape[3]
+def attend_few(p: Decoding, progress: Tensor, out: Tensor) -> None:
+    batch, heads, length, key = p.q.shape
+    kv_heads, value = p.k.shape[1], p.v.shape[3]
+    tiles = cdiv(heads // kv_heads * length, _PAIRS.value)
+    # The splits follow from shapes alone, so a graph can be replayed.
+    wanted = cdiv(_PROGRAMS_A_PROCESSOR * current_device().processors, batch * kv_heads * tiles)
+    most = torch.sym_min(cdiv(p.keys.shape[2], _LEAST_ROWS_A_SPLIT), _MOST_SPLITS.value)
+    splits = torch.sym_min(wanted, most)
+    width = block_width(value) + _TAIL.value
+    parts = p.q.new_empty(batch, heads, length, splits, width, dtype=torch.float32)
     config = STEP_TABLE.lookup("eva.step", p.q.itemsize, max(key, value))
     sizes = {"splits": splits, "group": heads // kv_heads, "length": length, "window": p.window}
     sizes |= {"K": block_width(key), "V": block_width(value)}
     launch(
         _eva_step,
-        (batch * kv_heads * _tiles(p) * splits,),
+        (batch * kv_heads * tiles * splits,),
         *map(pointer_operand, (p.q, p.k, p.v, p.keys, p.values)),
         parts,
         p.order,
         progress,
         p.scale,
-        tiles=_tiles(p),
+        tiles=tiles,
         heads=kv_heads,
         chunk=p.chunk,
         STREAMED=config.streamed,

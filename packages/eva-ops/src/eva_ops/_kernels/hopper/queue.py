@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -101,7 +102,7 @@ def launch_queue(kernel: Any, x: Operands, queue: Tensor, heads: int, *args: Any
     items = batch * heads * cdiv(length, TILE.value)
     launch(
         kernel,
-        (min(items, current_device().processors),),
+        (torch.sym_min(items, current_device().processors),),
         *args,
         queue,
         x.bounds,

@@ -20,7 +20,8 @@ _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 def vector_source(vectors: Tensor) -> Any:
     block = [VECTORS.value, CHUNK.value]
-    return TensorDescriptor.from_tensor(vectors.flatten(0, 2), block, _PLAIN.value)
+    shape = [vectors.shape[0] * vectors.shape[1] * VECTORS.value, CHUNK.value]
+    return TensorDescriptor(vectors, shape, [CHUNK.value, 1], block, _PLAIN.value)
 
 
 @gluon.jit

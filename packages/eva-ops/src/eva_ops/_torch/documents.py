@@ -1,0 +1,26 @@
+"""The table of documents that `_problems` describes, in PyTorch."""
+
+import torch
+from torch import Tensor
+
+from ops_common._sequences import checked_offsets
+
+
+def find_documents(
+    bounds: Tensor, doc_ids: Tensor | None, cu_seqlens: Tensor | None, sharded: bool
+) -> None:
+    length = bounds.shape[1]
+    if cu_seqlens is not None:
+        offsets = checked_offsets(cu_seqlens, length, bounds.device)
+        tokens = torch.arange(length, dtype=offsets.dtype, device=bounds.device)[None]
+        # Tokens past the last offset wrap round to 0, the id of padding.
+        ids = torch.searchsorted(offsets, tokens, right=True) % len(offsets)
+    elif doc_ids is not None:
+        ids = doc_ids.long()
+    run = (ids != ids.roll(1, 1)).cumsum(1).contiguous()
+    start = torch.searchsorted(run, run, out_int32=True)
+    stop = torch.searchsorted(run, run, out_int32=True, right=True)
+    if sharded:
+        stop += stop == length
+    origin = torch.zeros_like(start) if cu_seqlens is None else start
+    torch.stack([start, stop, origin.masked_fill(ids == 0, -1)], dim=2, out=bounds)
