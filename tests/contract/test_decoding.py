@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import opregistry
 from ops_common._recurrence.pools import Requests
@@ -187,6 +188,34 @@ def test_an_unchecked_fault_writes_nothing(rule, monkeypatch, slots, accepted, o
 
 
 @pytest.mark.parametrize(
+    ("slots", "spoilt"),
+    [
+        ([2, 1, 2, 1, -1], [0, 2]),
+        ([[2, 0], [1, 1], [3, 0], [1, 3], [-1, 1]], [0, 2]),
+        ([[2, -1], [1, 1], [3, -1], [1, 3], [-1, 2]], []),
+    ],
+    ids=["one_slot", "a_later_token", "only_skipped_writes"],
+)
+def test_sequences_that_share_a_slot_write_nothing(rule, monkeypatch, slots, spoilt):
+    """Sequence 3 is empty and sequence 4 is padding, so their slots clash with none."""
+    monkeypatch.setattr(Requests, "check", lambda self: None)
+    monkeypatch.setattr("ops_common._recurrence.walk._OTHERS", 2)
+    pages, example = faulty_call(rule, slots, None, [0, 1, 2, 3, 3, 4])
+    before = pages.clone()
+    out, pool = rule.call(**example.arguments)
+    assert out[0].isnan().flatten(1).all(1).nonzero().flatten().tolist() == spoilt
+    expected = reference(
+        rule,
+        tokens(rule.example(length=4), 1, 2),
+        initial_state=before[2:3, :-16].view_as(pool[:1]),
+    )
+    assert_close(out[:, 1:2], expected[0])
+    assert_close(pool[1:2], expected[1], torch.float32)
+    changed = (pages != before).any(1).nonzero().flatten() - 1
+    assert changed.tolist() == ([1] if spoilt else [1, 2, 3])
+
+
+@pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
         ({"initial_state": None}, ValueError, "initial_state must be the pool"),
@@ -196,7 +225,7 @@ def test_an_unchecked_fault_writes_nothing(rule, monkeypatch, slots, accepted, o
         ({"state_indices": torch.zeros(2)}, TypeError, "state_indices .*float32"),
         ({"state_indices": torch.arange(3)}, ValueError, r"state_indices .*\[2\], got \[3\]"),
         ({"state_indices": torch.arange(2)[:, None]}, ValueError, "each of 2 tokens, got 1"),
-        ({"state_indices": torch.tensor([3, 3])}, ValueError, "3 for both 0 and 1"),
+        ({"state_indices": torch.tensor([3, 3])}, ValueError, "own.*sequence 0 .*sequence 1"),
         ({"num_accepted_tokens": torch.arange(2)}, ValueError, r"needs state_indices \[N, n\]"),
     ],
 )
@@ -239,6 +268,19 @@ def test_a_pool_made_in_inference_mode_serves_outside_it(rule, same_bits):
     with torch.inference_mode():
         pool = new_pool(example, 2)[0]
     same_bits(rule.call(**example.replace(initial_state=pool).arguments), expected)
+
+
+def test_a_pooled_step_is_traced_and_its_graph_refuses_a_backward(rule, same_bits):
+    example = rule.example(length=1).replace(state_indices=ints(rule, [1]))
+
+    def step(v, pool):
+        return rule.call(**example.replace(v=v, initial_state=pool).arguments)[0]
+
+    v, pools = example.arguments["v"], [new_pool(example, 2)[0] for _ in range(3)]
+    graph = make_fx(step)(v, pools[0])
+    same_bits((graph(-v, pools[1]), pools[1]), (step(-v, pools[2]), pools[2]))
+    with pytest.raises(NotImplementedError, match="state_indices"):
+        graph(v.requires_grad_(), pools[0]).sum().backward()
 
 
 def test_fake_tensors_launch_nothing(rule, monkeypatch):
@@ -284,6 +326,24 @@ def test_a_pool_under_torch_compile(rule, same_bits):
     compiler = "aot_eager" if rule.device == "cpu" else "inductor"
     compiled = decode_loop(rule, lambda f: torch.compile(f, fullgraph=True, backend=compiler))
     same_bits(compiled, decode_loop(rule, lambda f: f))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_compiled_function_steps_the_slices_that_it_is_given(name, device, same_bits):
+    torch.compiler.reset()
+    rule = Op(name, "torch", device, torch.float32)
+    example = rule.example(length=1).replace(state_indices=ints(rule, [1]))
+
+    def two_layers(first, second):
+        return [rule.call(**example.replace(initial_state=x).arguments)[0] for x in (first, second)]
+
+    def serve(step):
+        pool, other = (new_pool(example, 8)[0].unflatten(0, (2, 4)).clone() for _ in range(2))
+        pairs = pool.unbind(1)[:2], pool.unbind(1)[2:], (pool[:, 0], other[:, 1])
+        return [step(*pair) for pair in pairs], pool, other
+
+    compiled = torch.compile(two_layers, fullgraph=True, backend="aot_eager")
+    same_bits(serve(compiled), serve(two_layers))
 
 
 @pytest.mark.gpu

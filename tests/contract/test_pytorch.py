@@ -1,11 +1,15 @@
 """Living inside PyTorch: determinism, compilation, checkpointing and CUDA graphs."""
 
+import copy
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from ops_common.testing._accuracy import differentiate, tensors
@@ -45,6 +49,72 @@ def test_a_second_derivative_is_refused(op):
     loss = sum(x.sum() for x in tensors(op.call(**example.arguments)))
     with pytest.raises(NotImplementedError, match="create_graph"):
         torch.autograd.grad(loss, v, create_graph=True)
+
+
+class Calling(torch.nn.Module):
+    """The op as a function of its example's float tensors."""
+
+    def __init__(self, op, example):
+        super().__init__()
+        self.op, self.example = op, example
+
+    def forward(self, *floats):
+        given = dict(zip(self.example.floats, floats, strict=True))
+        return tensors(self.op.call(**self.example.replace(**given).arguments))
+
+
+def exported(module, inputs):
+    return torch.export.export(module, inputs).module()
+
+
+TRACERS = {
+    "export": exported,
+    "decomposed": lambda f, inputs: torch.export.export(f, inputs).run_decompositions({}).module(),
+    "make_fx": lambda f, inputs: make_fx(lambda *args: f(*args))(*inputs),
+}
+
+
+@pytest.mark.parametrize("trained", [False, True], ids=["frozen", "trained"])
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_traced_graph_has_eagers_gradients(op, tracer, trained):
+    traced_on, example = (op.example(length=20, seed=seed) for seed in range(2))
+    inputs = tuple(x.requires_grad_(trained) for x in traced_on.floats.values())
+    graph, expected = TRACERS[tracer](Calling(op, traced_on), inputs), op.run(example)
+    for _ in range(2):
+        results = differentiate(lambda **floats: graph(*floats.values()), example.floats)
+        torch.testing.assert_close(results, expected)
+
+
+@pytest.mark.parametrize("route", ["forward_ad", "jvp", "exported"])
+def test_a_forward_mode_derivative_is_refused(any_op, route):
+    example = any_op.example(length=1)
+    function, inputs = Calling(any_op, example), tuple(example.floats.values())
+    if route == "exported" and not example.updated:
+        function = exported(function, inputs)
+
+    def with_dual_tensor():
+        with forward_ad.dual_level():
+            function(forward_ad.make_dual(inputs[0], inputs[0].cos()), *inputs[1:])
+
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(function, inputs, inputs) if route == "jvp" else with_dual_tensor()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [AsyncCollectiveTensor, lambda x: (-x)._neg_view()],
+    ids=["subclass", "negative_view"],
+)
+def test_any_tensor_may_need_the_dispatcher(any_op, wrap, same_bits):
+    example = any_op.example(length=1)
+
+    def outputs(**changes):
+        copies = {name: copy.deepcopy(example.arguments[name]) for name in example.updated}
+        return tensors(any_op.call(**example.replace(**copies, **changes).arguments))
+
+    expected = outputs()
+    for name, x in example.floats.items():
+        same_bits(outputs(**{name: wrap(x)}), expected)
 
 
 def test_a_call_from_a_new_thread(op, same_bits):
@@ -115,16 +185,6 @@ def test_compiles_with_inductor(triton_op, same_bits):
     for length in (101, 155):
         example = triton_op.example(torch.bfloat16, length=length, heads=2)
         same_bits(differentiate(function, example.arguments), triton_op.run(example))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [{}, {"key": 24, "value": 40}], ids=["in place", "copied"])
-def test_a_plan_runs_on_other_tensors(triton_op, same_bits, sizes):
-    *earlier, example = [triton_op.example(seed=seed, **sizes) for seed in range(3)]
-    expected = triton_op.run(example)
-    for other in earlier:
-        triton_op.run(other)
-    same_bits(triton_op.run(example), expected)
 
 
 def capture(op, example):

@@ -47,9 +47,10 @@ def launches_of(cuda, monkeypatch):
 
     def run(op, example):
         cuda.launches.clear()
+        before = len(storages)
         op.run(example)
         found = [(*rest, list(located(parameters))) for *rest, parameters in cuda.launches]
-        storages.clear()
+        del storages[before:]
         return found
 
     return run
@@ -85,7 +86,9 @@ def test_a_plan_launches_what_triton_would(launches_of, monkeypatch, name, size,
         with unplanned():
             expected = launches_of(op, example)
         assert expected
-        assert launches_of(op, example) == expected
+        for found, wanted in zip(launches_of(op, example), expected, strict=True):
+            assert found[:-1] == wanted[:-1]
+            assert found[-1] == wanted[-1]
 
 
 @triton.jit(do_not_specialize=["amount"])

@@ -61,7 +61,6 @@ class Rwkv7(nn.Module):
             v,
             -erased,
             erased * rate,
-            scale=1.0,  # the two ops' defaults differ
             decay="logit",
             backend=self.backend,
             **options,

@@ -47,7 +47,6 @@ def test_rwkv7_is_the_same_rule_with_a_scale_of_one(rule, rwkv7):
     q, k, v, a, b, gk, *_ = rule.example(length=50).arguments.values()
     expected = rule.call(q, k, v, a, b, gk, 1.0)[0]
     assert torch.equal(rwkv7.call(q, gk, k, v, a, b)[0], expected)
-    assert torch.equal(rwkv7.call(q, gk, k, v, a, b, None)[0], expected)
 
 
 def test_values_first(rule):

@@ -2,8 +2,7 @@
 
 import copy
 import itertools
-import subprocess
-import sys
+import pickle
 
 import pytest
 import torch
@@ -12,8 +11,6 @@ from hypothesis import strategies as st
 
 from eva_ops import EvaCache, _reference, eva_attention, eva_decode
 from eva_ops._configs import TABLE
-from eva_ops._problems import Decoding
-from ops_common._backend import load_backend
 from ops_common.testing._accuracy import TOLERANCES, relative_error
 from ops_common.testing._offline import CARDS, compiling_for, defects, offline_cases
 
@@ -198,7 +195,7 @@ def contents(cache):
 @pytest.mark.parametrize("masked", [False, True])
 def test_running_past_max_len_is_refused_and_changes_nothing(stream, masked, device):
     if masked and device != "cpu":
-        pytest.skip("on a GPU this is a device assertion")
+        pytest.skip("the host does not read a GPU's mask")
     x = stream(30, max_len=24)
     x.mask = torch.ones(2, 30, dtype=torch.bool) if masked else None
     x.feed(0, 22)
@@ -210,39 +207,33 @@ def test_running_past_max_len_is_refused_and_changes_nothing(stream, masked, dev
 
 
 @pytest.mark.parametrize("length", [3, 40])
-def test_the_backends_write_nothing_for_a_row_that_overruns(backend, length, monkeypatch):
-    """What a GPU does while its assertion is on the way."""
-    if torch.cuda.is_available():
-        pytest.skip("the assertion would end the process")
-    monkeypatch.setattr(torch, "_assert_async", lambda *args: None)
-    monkeypatch.setattr("triton.language.device_assert", lambda *args: None)
-    x = Stream("cpu", backend, 70, batch=1, key=16, value=16, max_len=24)
-    x.feed(0, 22)
-    before, cache = contents(x.cache), x.cache
-    tensors = *x.piece(22, 22 + length), *(t[None, :, None] for t in x.parameters), None, None
-    out = torch.empty(1, 2, length, 16)
-    problem = Decoding(*tensors, cache._keys, cache._values, cache._positions, 1.0, 12, 4, 24)
-    load_backend("eva_ops", backend, out).decode(out, problem)
-    torch.testing.assert_close(contents(cache), before, rtol=0, atol=0)
-    assert not out.any()
+def test_a_row_that_overruns_unseen_gives_nan_and_the_others_are_served(
+    stream, length, monkeypatch
+):
+    """The host does not read a GPU's positions."""
+    monkeypatch.setattr("eva_ops._decode._refuse_overrun", lambda p: None)
+    x = stream(44 + length, max_len=45)
+    x.hide(torch.arange(44 + length) >= torch.tensor([[0], [41]]))
+    x.feed(0, 44)
+    before = contents(x.cache)
+    out = x.feed(44, 44 + length)
+    assert out[0].isnan().all()
+    x.check(out[1:], x.expected()[1:, :, 44:])
+    for old, new in zip(before, contents(x.cache), strict=True):
+        assert torch.equal(new[0], old[0])
+    assert x.cache.positions.tolist() == [44, 3 + length]
 
 
-OVERRUN = """
-import sys, torch, eva_ops
-x, mask = torch.ones(1, 1, 9, 16, device="cuda"), torch.ones(1, 9, device="cuda").bool()
-cache = eva_ops.EvaCache(1, 1, 16, window_size=4, chunk_size=2, max_len=8, device="cuda")
-eva_ops.eva_decode(x, x, x, x[0, :, 0], x[0, :, 0], cache, attention_mask=mask, backend=sys.argv[1])
-torch.cuda.synchronize()
-"""
-
-
-@pytest.mark.gpu
-def test_an_overrun_that_the_host_cannot_see_trips_a_device_assertion(backend):
-    result = subprocess.run(
-        [sys.executable, "-c", OVERRUN, backend], capture_output=True, text=True
-    )
-    assert result.returncode != 0
-    assert "within the cache's max_len" in result.stdout + result.stderr
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_made_in_inference_mode_serves_outside_it(stream, duplicate):
+    x = stream(20)
+    x.feed(0, 15)
+    with torch.inference_mode():
+        x.cache = duplicate(x.cache)
+    x.check(x.feed(15, 16, 20), x.expected()[:, :, 15:])
+    x.cache.reorder([1, 0])
+    x.cache.reset()
+    assert not x.cache.positions.any()
 
 
 def test_a_wider_cache_and_autocast(stream, device):

@@ -27,7 +27,7 @@ class _Root(NamedTuple):
 def dense_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
     strides: list[Any] = []
     for size in (1, *shape[:0:-1])[: len(shape)]:
-        strides.insert(0, strides[0] * size if strides else size)
+        strides.insert(0, strides[0] * (size or 1) if strides else size)
     return tuple(strides)
 
 

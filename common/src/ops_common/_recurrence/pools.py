@@ -1,9 +1,10 @@
 """State pools: their checks, and reading and writing one in PyTorch with no host synchronisation.
 
 A sequence *starts* from one slot. It is padding if that slot is negative. It is *faulty* if a slot
-of its lies past the pool, or if its accepted or new tokens do not fit its row of slots. On the CPU
-that is an error. On a GPU, which the host does not wait for, it writes nothing and its output is
-NaN: unlike a device assertion, that leaves a server's other requests alive.
+of its lies past the pool or is another sequence's too, or if its accepted or new tokens do not fit
+its row of slots. On the CPU that is an error. On a GPU, which the host does not wait for, it writes
+nothing and its output is NaN: unlike a device assertion, that leaves a server's other requests
+alive. Padding and empty sequences write nothing, so they share no slot with anyone.
 """
 
 from typing import Any
@@ -51,6 +52,14 @@ def check_states(p: Any, indices: Any, accepted: Any, heads: str) -> None:
         check_shape("num_accepted_tokens", accepted, "N", [sequences])
 
 
+def _shares_a_slot(slots: Tensor) -> Tensor:
+    """For `[N, n]`: whether a row has a slot, other than a negative one, that another has too."""
+    ordered, places = slots.flatten().sort(stable=True)
+    owners = places // slots.shape[1]
+    first, last = (torch.searchsorted(ordered, slots, right=right) for right in (False, True))
+    return ((owners[first] != owners[last - 1]) & (slots >= 0)).any(1)
+
+
 class Requests:
     """Where each sequence stands with a pool of `size` slots. The fields are `[N]`."""
 
@@ -68,6 +77,9 @@ class Requests:
         if indices.dim() == 2:
             rule = f"a sequence must have at most the {depth} tokens that state_indices allows"
             self._faults[rule] = torch.zeros_like(self.start) + lengths > depth
+        writes = (self.start >= 0) & (torch.zeros_like(self.start) + lengths > 0)
+        rule = "state_indices must give each sequence slots of its own"
+        self._faults[rule] = _shares_a_slot(slots.where(writes[:, None], -1).contiguous())
         self.faulty = torch.stack(list(self._faults.values())).any(0) & (self.start >= 0)
         self.live = (self.start >= 0) & ~self.faulty
 
@@ -75,16 +87,8 @@ class Requests:
         """Raise for a fault. This reads the values, so it is for the CPU."""
         for rule, broken in self._faults.items():
             if found := (broken & self.faulty).nonzero()[:, 0].tolist():
-                row = self.slots[found[0]].tolist()
-                raise ValueError(f"{rule}, got otherwise for sequence {found[0]} with slots {row}")
-        owners: dict[int, int] = {}
-        for n, (row, live) in enumerate(zip(self.slots.tolist(), self.live.tolist(), strict=True)):
-            for slot in row:
-                if live and slot >= 0 and owners.setdefault(slot, n) != n:
-                    raise ValueError(
-                        "state_indices must give each sequence slots of its own, "
-                        f"got {slot} for both {owners[slot]} and {n}"
-                    )
+                rows = (f"sequence {n} with slots {self.slots[n].tolist()}" for n in found[:2])
+                raise ValueError(f"{rule}, got otherwise for {' and '.join(rows)}")
 
     def read(self, pool: Tensor) -> Tensor:
         return pool[self.start.clamp(0, pool.shape[0] - 1)]

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ops_common._aliasing import guard_aliases
 from ops_common._backend import choose_backend, either_backend, load_backend
 from ops_common._checks import check_flag
 from ops_common._dispatch import is_plain, needs_gradient
@@ -92,6 +93,7 @@ class Stepper:
             raise ValueError(
                 f"initial_state must not require a gradient, got one that does: {_NO_GRADIENT}"
             )
+        guard_aliases(pool)
         out = self._pool_operator(backend, pool, indices, accepted, *p._replace(initial=None))
         return out, pool
 

@@ -21,6 +21,8 @@ from ops_common._sizes import block_width, cdiv
 from ops_common._tile import Value
 
 _LARGE = tl.constexpr(2**32)
+# How many other sequences' slots a program compares with its own at a time.
+_OTHERS = 256
 
 
 def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
@@ -91,6 +93,45 @@ def _slot(indices: Value, sequence: tl.tensor, column: Value, real: tl.tensor) -
 
 
 @triton.jit
+def _column(accepted: Value, sequence: tl.tensor, real: tl.tensor) -> Value:
+    """The column of `indices` that a sequence starts from. A faulty one's may be out of range."""
+    column = 0
+    if accepted is not None:
+        column = tl.load(accepted[0] + sequence * _stride(accepted, 0), mask=real, other=1) - 1
+    return column
+
+
+@triton.jit
+def _shares_a_slot(
+    indices: Value,
+    accepted: Value,
+    offsets: Value,
+    sequence: tl.tensor,
+    sequences: tl.tensor,
+    depth: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Whether another sequence, which has tokens and is not padding, names a slot of this one."""
+    shared = tl.zeros([BLOCK], tl.int1)
+    for first in range(0, sequences, BLOCK):
+        others = first + tl.arange(0, BLOCK)
+        real = (others < sequences) & (others != sequence)
+        if offsets is not None:
+            entry = offsets[0] + others * _stride(offsets, 0)
+            real &= tl.load(entry, real, 0) < tl.load(entry + _stride(offsets, 0), real, 0)
+        if len(indices) == 2:
+            shared |= _slot(indices, others, 0, real) == _slot(indices, sequence, 0, True)
+        else:
+            start = tl.minimum(tl.maximum(_column(accepted, others, real), 0), depth - 1)
+            real &= _slot(indices, others, start, real) >= 0
+            for column in range(depth):
+                theirs = _slot(indices, others, column, real)
+                for own in range(depth):
+                    shared |= (theirs >= 0) & (theirs == _slot(indices, sequence, own, True))
+    return tl.max(shared.to(tl.int32)) > 0
+
+
+@triton.jit
 def _request(
     indices: Value,
     accepted: Value,
@@ -101,9 +142,7 @@ def _request(
     depth: tl.tensor,
 ) -> Value:
     """The slot that a sequence starts from, and whether the sequence is faulty."""
-    column = 0
-    if accepted is not None:
-        column = tl.load(accepted[0] + sequence * _stride(accepted, 0), mask=real, other=1) - 1
+    column = _column(accepted, sequence, real)
     source = _slot(indices, sequence, tl.minimum(tl.maximum(column, 0), depth - 1), real)
     faulty = source >= slots
     if len(indices) == 3:
@@ -141,6 +180,7 @@ def _walk(
     VALUE: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
+    OTHERS: tl.constexpr,
     EVERY_TOKEN: tl.constexpr,
     ADVANCE: tl.constexpr,
     OPTIONS: tl.constexpr,
@@ -168,6 +208,11 @@ def _walk(
             state = tl.zeros([ROWS, K], tl.float32)
         else:
             state = load_state(_far_apart(initial), source, head, row, ROWS, K)
+        alone = True
+        if indices is not None:
+            # This comes after the state's load, whose latency hides it.
+            alone = ~_shares_a_slot(indices, accepted, offsets, sequence, sequences, depth, OTHERS)
+            scale = tl.where(alone, scale, float("nan"))
         opened: Value = (
             _open(tokens[0], batch, head // group, keys, KEY),
             _open(tokens[1], batch, head // group, keys, KEY),
@@ -179,10 +224,10 @@ def _walk(
             read, state = ADVANCE(state, [_read(x, token) for x in opened], OPTIONS)
             tl.store(out + token * per_token, read * scale, mask=inside)
             if EVERY_TOKEN:
-                target = _slot(indices, sequence, token - start, live)
+                target = _slot(indices, sequence, token - start, alone)
                 if target >= 0:
                     store_state(_far_apart(final), target, head, row, state)
-        if final is not None and not EVERY_TOKEN:
+        if (final is not None and not EVERY_TOKEN) and alone:
             store_state(_far_apart(final), source, head, row, state)
     else:
         for token in range(start, stop):
@@ -224,6 +269,7 @@ def walk(
         VALUE=value,
         K=max(block_width(key), 64),
         ROWS=config.resident,
+        OTHERS=_OTHERS,
         EVERY_TOKEN=every_token,
         ADVANCE=advance,
         OPTIONS=options,

@@ -68,3 +68,11 @@ def check_delta_rule(*arguments: Any) -> DeltaRule:
     scale = resolve_scale("scale", scale, rows[0].shape[3])
     settings = scale, decay, check_flag("state_v_first", v_first)
     return DeltaRule._make([*rows, initial_state, cu_seqlens, *settings])
+
+
+def refuse_no_scale(scale: Any) -> None:
+    if scale is None:
+        raise ValueError(
+            "scale must be a number for RWKV-7, got None, which is ambiguous: pass 1.0 for "
+            "RWKV-7's own scale, which is the default, or K ** -0.5 for what None means in fla"
+        )

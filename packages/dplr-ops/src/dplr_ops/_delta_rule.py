@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 
 import dplr_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
-from dplr_ops._arguments import DPLR_NAMES, RWKV7_NAMES, Decay, check_delta_rule, check_hints
+from dplr_ops._arguments import (
+    DPLR_NAMES,
+    RWKV7_NAMES,
+    Decay,
+    check_delta_rule,
+    check_hints,
+    refuse_no_scale,
+)
 from dplr_ops._problem import SCHEMA, DeltaRule, allocate_kept
 from dplr_ops._torch.activations import activated
 from ops_common._backend import Backend, choose_backend
@@ -104,7 +111,7 @@ def chunk_rwkv7(
     v: Tensor,
     a: Tensor,
     b: Tensor,
-    scale: float | None = 1.0,
+    scale: float = 1.0,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
@@ -123,7 +130,7 @@ def chunk_rwkv7(
     """RWKV-7's time mixing: `chunk_dplr_delta_rule` with `r` for q, and `w` for the decay.
 
     Args:
-        scale: by default 1. None is the default too.
+        scale: by default 1. None is refused, since fla reads it as K^-0.5.
         decay: what `w` is. With `"log"`, gk = w; with `"loglog"`, gk = −e^w; and with `"logit"`,
             gk = −e^-0.5 sigmoid(w).
 
@@ -132,6 +139,6 @@ def chunk_rwkv7(
     with failing_together(cp_group):
         check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
         tensors = r, k, v, a, b, w, initial_state, cu_seqlens
-        scale = 1.0 if scale is None else scale
+        refuse_no_scale(scale)
         p = check_delta_rule(*tensors, scale, decay, state_v_first, RWKV7_NAMES)
         return _run(p, output_final_state, backend, cp_group, RWKV7_NAMES)

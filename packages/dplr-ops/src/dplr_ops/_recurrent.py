@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from dplr_ops._arguments import DPLR_NAMES, RWKV7_NAMES, Decay, check_delta_rule
+from dplr_ops._arguments import DPLR_NAMES, RWKV7_NAMES, Decay, check_delta_rule, refuse_no_scale
 from dplr_ops._delta_rule import chunked
 from dplr_ops._problem import SCHEMA, DeltaRule
 from ops_common._backend import Backend
@@ -61,7 +61,7 @@ def fused_recurrent_rwkv7(
     v: Tensor,
     a: Tensor,
     b: Tensor,
-    scale: float | None = None,
+    scale: float = 1.0,
     initial_state: Tensor | None = None,
     output_final_state: bool = True,
     cu_seqlens: Tensor | None = None,
@@ -74,8 +74,9 @@ def fused_recurrent_rwkv7(
 ) -> tuple[Tensor, Tensor | None]:
     """RWKV-7's time mixing for decoding: `fused_recurrent_dplr_delta_rule` in RWKV-7's order.
 
-    The defaults are fla's, and differ from `chunk_rwkv7`'s: the final state is returned, and the
-    scale is K^-0.5. Pass `scale=1.0` to continue from `chunk_rwkv7`'s default.
+    The scale is `chunk_rwkv7`'s: 1 by default, and never None. As in fla, the final state is
+    returned by default.
     """
+    refuse_no_scale(scale)
     tensors = r, k, v, a, b, w, initial_state, cu_seqlens, state_indices, num_accepted_tokens
     return _STEPPER(tensors, output_final_state, backend, scale, decay, state_v_first, RWKV7_NAMES)

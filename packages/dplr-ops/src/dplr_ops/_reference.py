@@ -39,7 +39,7 @@ def chunk_rwkv7(
     v: Tensor,
     a: Tensor,
     b: Tensor,
-    scale: float | None = 1.0,
+    scale: float = 1.0,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
@@ -53,4 +53,4 @@ def chunk_rwkv7(
 
 
 fused_recurrent_dplr_delta_rule = chunk_dplr_delta_rule
-fused_recurrent_rwkv7 = functools.partial(chunk_rwkv7, scale=None, output_final_state=True)
+fused_recurrent_rwkv7 = functools.partial(chunk_rwkv7, output_final_state=True)
