@@ -106,15 +106,15 @@ def test_a_trace_that_raises_leaves_the_plan_as_it_was():
     assert call.traces == 3
 
 
-def test_overrides_and_the_matmul_precision_have_plans_of_their_own(monkeypatch):
-    call = counted(mixed)
+def test_overrides_and_the_matmul_precision_have_plans_of_their_own():
+    call, matmul = counted(mixed), torch.backends.cuda.matmul
     for _ in range(2):
         call(*arguments())
         with override_config("eva.forward", stages=1):
             call(*arguments())
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-            call(*arguments())
+        before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+        call(*arguments())
+        matmul.fp32_precision = before
     assert call.traces == 3
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import triton
 
-from tests.benchmarks import charts, curves, dplr, eva, measure, schedule, wy
+from tests.benchmarks import changing, charts, curves, dplr, eva, measure, schedule, wy
 from tests.benchmarks.rows import Contender, Row
 
 ROWS: dict[str, Any] = eva.ROWS | wy.ROWS | dplr.ROWS
@@ -75,6 +75,7 @@ def main() -> int:
     more = "also sweep lengths and correlated keys, and draw everything in this folder"
     parser.add_argument("--charts", type=Path, help=more)
     parser.add_argument("--timeout", type=float, default=900, help="seconds allowed to compile")
+    changing.add_baseline_option(parser)
     args = parser.parse_args()
 
     contenders = {row: ROWS[row].contenders(not args.no_peers, args.upstream) for row in args.rows}
@@ -120,7 +121,11 @@ def main() -> int:
         for _ in schedule.run(entries, args.timeout):
             args.json.write_text(json.dumps(report, indent=1) + "\n")
         results += [x.result for x in entries]
-    print(table(report))
+    print(table(report), flush=True)
+    if args.rows == list(ROWS) or args.baseline:
+        report["changing"] = changing.run(args.baseline)
+        args.json.write_text(json.dumps(report, indent=1) + "\n")
+        print(f"\n{changing.table(report['changing'])}")
     if args.charts:
         charts.draw(report["rows"], args.charts)
     return int(any("failure" in result for result in results))

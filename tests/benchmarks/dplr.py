@@ -26,6 +26,8 @@ class Row:
     """Whether the decay is RWKV-7's, or uniform in [−20, 0]."""
     fla_chunk_size: int | None = 64
     fla_tilelang: bool = False
+    logit: bool = False
+    """Whether the op gets the decay as RWKV-LM gives it, before its sigmoid. fla cannot."""
 
     def work(self) -> dict[str, tuple[float, float]]:
         """A token has four products with the state."""
@@ -39,7 +41,8 @@ class Row:
         r, w, k, v, key, rate, d_out = (
             torch.randn(shape, dtype=torch.bfloat16, device=device) for _ in range(7)
         )
-        w = -0.6065 * w.sigmoid() if self.bounded else w.uniform_(-20, 0)
+        if not self.logit:
+            w = -0.6065 * w.sigmoid() if self.bounded else w.uniform_(-20, 0)
         key = torch.nn.functional.normalize(key, dim=-1)
         inputs = {"r": r, "w": w, "k": k, "v": v, "a": -key, "b": key * rate.sigmoid()}
         return {name: x.requires_grad_() for name, x in inputs.items()}, [d_out]
@@ -59,7 +62,7 @@ class Row:
 
     def contenders(self, peers: bool, upstream: Path | None) -> dict[str, Contender]:
         found: dict[str, Contender] = {"chunk_rwkv7": rwkv7}
-        if peers and importlib.util.find_spec("fla"):
+        if peers and not self.logit and importlib.util.find_spec("fla"):
             found["fla"] = fla
         return found
 
@@ -69,13 +72,15 @@ ROWS = {
     "R2": Row(8, 4096, 32, 128),
     "R3": Row(1, 32768, 32),
     "R4": Row(8, 4096, 64, bounded=False, fla_chunk_size=None),
+    "R5": Row(8, 4096, 64, logit=True),
 }
 
 
 def rwkv7(row: Row, inputs: Tensors, function: Callable[..., Any] = chunk_rwkv7) -> Call:
     """The same keyword call serves us and fla, though only fla has a use for the hints."""
     hints = {"lower_bound": -0.61 if row.bounded else None, "chunk_size": row.fla_chunk_size}
-    return Call(lambda: function(**inputs, **hints)[0], inputs)
+    options = {"decay": "logit"} if row.logit else hints
+    return Call(lambda: function(**inputs, **options)[0], inputs)
 
 
 def fla(row: Row, inputs: Tensors) -> Call:

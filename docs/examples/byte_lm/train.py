@@ -42,7 +42,10 @@ def train(corpus: Corpus, args: argparse.Namespace, backend: str) -> tuple[ByteM
     )
     losses = []
     for _ in (progress := tqdm(range(args.steps), desc=backend, unit="step", disable=RANK > 0)):
-        tokens, doc_ids, targets = (x.to(DEVICE) for x in corpus.sample(args.batch, args.context))
+        context = args.context
+        if args.min_context:
+            context = int(torch.randint(args.min_context, args.context + 1, ()))
+        tokens, doc_ids, targets = (x.to(DEVICE) for x in corpus.sample(args.batch, context))
         if args.mixer != "eva":
             # `cu_seqlens` go with one row, so that row is what the processes share.
             doc_ids = doc_ids + corpus.documents * torch.arange(args.batch, device=DEVICE)[:, None]
@@ -94,6 +97,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("layers", 2, "blocks"),
     ):
         add(f"--{name}", type=positive, default=default, help=f"{meaning} (default: {default})")
+    add("--min-context", type=positive, help="draw each step's context from here to --context")
     add("--mixer", choices=MIXERS, default="eva", help="what mixes the bytes (default: eva)")
     add("--learning-rate", type=float, default=4e-3, help="at its peak (default: %(default)s)")
     add("--seed", type=int, default=0)
@@ -131,6 +135,11 @@ def main() -> None:
     if RANKS > 1 and (args.context % RANKS or args.context < TAPS * RANKS):
         parser.error(
             f"--context must make {RANKS} equal shards of {TAPS} bytes or more, got {args.context}"
+        )
+    if args.min_context and (args.min_context > args.context or RANKS > 1):
+        parser.error(
+            f"--min-context must be at most --context {args.context}, in one process, "
+            f"got {args.min_context} in {RANKS}"
         )
     if dist.is_torchelastic_launched():
         if DEVICE == "cuda":
