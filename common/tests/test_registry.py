@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import textwrap
@@ -46,6 +47,7 @@ def install(tmp_path, monkeypatch):
         (info / "entry_points.txt").write_text(f"[opregistry]\n{name} = {name}\n")
         monkeypatch.syspath_prepend(tmp_path)
         modules.append(name)
+        return info
 
     yield add
     for name in modules:
@@ -96,7 +98,7 @@ def test_an_unknown_name_gets_close_matches():
 @pytest.mark.parametrize("name", ["eva_agg", "eva_attention", "eva_prep_kv", "eva_ag"])
 def test_one_of_our_ops_names_its_package(name):
     installed().offers.clear()
-    with pytest.raises(LookupError, match=r"install.* eva-ops"):
+    with pytest.raises(LookupError, match=r"install eva-ops from the seqops repository"):
         opregistry.get(name)
 
 
@@ -121,6 +123,69 @@ def test_a_broken_plugin_costs_only_its_own_ops(install, command, source, cause)
     status, output = command("list")
     assert status == 0
     assert "warning: the plugin of cracked" in output
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"[opregistry]\ncracked\n",
+        b"[console_scripts]\nno equals sign\n",
+        b"[opregistry]\ncracked = cracked\n[console_scripts\n",
+        b"[opregistry]\ncracked = not a module!\n",
+        b"[opregistry]\ncracked =\n",
+        b"[opregistry]\ncracked = caf\xe9\n",
+        "[opregistry]\ncracked = cracked\n".encode("utf-16"),
+    ],
+    ids=["no value", "other group", "cut short", "bad value", "empty value", "latin-1", "utf-16"],
+)
+def test_malformed_entry_points_cost_only_their_own_ops(install, command, content):
+    ours = opregistry.names()
+    installed.cache_clear()
+    info = install("cracked", PLUGIN.format(name="lost", body="v"))
+    (info / "entry_points.txt").write_bytes(content)
+    install("sound", PLUGIN.format(name="double", body="2 * v"))
+    assert opregistry.names() == sorted([*ours, "double"])
+    assert opregistry.get("double")(4) == 8
+    with pytest.raises(LookupError, match="of cracked"):
+        opregistry.get("lost")
+    status, output = command("list")
+    assert status == 0
+    assert re.search("warning: .* of cracked", output)
+
+
+@pytest.mark.parametrize("content", [None, b"", b"Version: 1\n", b"Name: caf\xe9\n"], ids=repr)
+def test_a_distribution_with_no_readable_name_keeps_its_ops(install, command, tmp_path, content):
+    for name in "first", "second":
+        file = install(name, PLUGIN.format(name=name, body="2 * v")) / "METADATA"
+        file.unlink()
+        if content is not None:
+            file.write_bytes(content)
+    assert {"first", "second", "eva_agg"} <= set(opregistry.names())
+    assert opregistry.get("first")(4) == 8
+    assert f"a nameless distribution in {tmp_path}" in command("list")[1]
+
+
+def test_an_empty_metadata_folder_is_no_problem(tmp_path, monkeypatch):
+    (tmp_path / "leftover-1.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "eva_agg" in opregistry.names()
+    assert installed().broken == []
+
+
+def test_a_distribution_hides_its_namesake_later_on_the_path(install):
+    info = install("newer", PLUGIN.format(name="eva_agg", body="2 * v"))
+    (info / "METADATA").write_text("Name: Eva_Ops\nVersion: 2\n")
+    assert opregistry.get("eva_agg")(4) == 8
+    assert "eva_attention" not in opregistry.names()
+
+
+def test_an_import_that_trips_on_malformed_entry_points_names_their_owner(install, tmp_path):
+    """torch and Triton read every distribution's entry points as they are imported."""
+    (install("cracked", "") / "entry_points.txt").write_text("[console_scripts]\nno value\n")
+    (tmp_path / "scanner.py").write_text("import importlib.metadata as m\nm.entry_points()")
+    opregistry.register(plugin_of("scan", target="scanner:op"))
+    with pytest.raises(ImportError, match=r"'scan'.*entry_points.txt of cracked"):
+        opregistry.get("scan")
 
 
 def test_two_providers_of_a_name_are_both_named(install):

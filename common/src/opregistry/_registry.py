@@ -1,9 +1,11 @@
 """The process's table of ops, filled from entry points at first use."""
 
+import contextlib
 import difflib
 import functools
 import pkgutil
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
@@ -19,12 +21,17 @@ _OUR_PACKAGES = {
 }
 
 
+def _how_to_get(name: str) -> str:
+    # A bare package name would send the user to a public index, where anyone can register it.
+    return f"install {_OUR_PACKAGES[name]} from the seqops repository"
+
+
 @dataclass
 class Registry:
     offers: dict[str, list[tuple[str, OpSpec]]] = field(default_factory=dict)
     """For each name, every provider with its spec. More than one is a conflict."""
     broken: list[str] = field(default_factory=list)
-    """What went wrong with each plugin that could not be loaded."""
+    """What went wrong with each distribution or plugin that could not be loaded."""
 
     def add(self, provider: str, specs: list[OpSpec]) -> None:
         for op in specs:
@@ -32,26 +39,48 @@ class Registry:
             if all(op != known for _, known in offers):
                 offers.append((provider, op))
 
+    @contextlib.contextmanager
+    def noting(self, problem: str) -> Iterator[None]:
+        """Record an error under `broken` instead of raising it."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self.broken.append(f"{problem} ({type(error).__name__}: {error})")
+
     def explain_missing(self, name: str) -> str:
         reasons = [f"no op is named {name!r}"]
         if name in _OUR_PACKAGES:
-            reasons.append(f"install the package {_OUR_PACKAGES[name]} to get it")
+            reasons.append(f"{_how_to_get(name)} to get it")
         elif close := difflib.get_close_matches(name, {*self.offers, *_OUR_PACKAGES}):
-            hints = [n if n in self.offers else f"{n} (install {_OUR_PACKAGES[n]})" for n in close]
+            hints = [n if n in self.offers else f"{n} ({_how_to_get(n)})" for n in close]
             reasons.append(f"close matches: {', '.join(hints)}")
         return "; ".join(reasons + self.broken)
+
+
+def _distributions() -> Iterator[tuple[str, metadata.Distribution]]:
+    """Each with its name. Of two with one name, only the first on `sys.path` counts."""
+    seen = set()
+    for distribution in metadata.distributions():
+        try:
+            name = distribution.name
+            key = re.sub(r"[-_.]+", "-", name).lower()
+        except Exception:
+            yield f"a nameless distribution in {distribution.locate_file('')}", distribution
+            continue
+        if key not in seen:
+            seen.add(key)
+            yield name, distribution
 
 
 @functools.cache
 def installed() -> Registry:
     registry = Registry()
-    for entry in metadata.entry_points(group=GROUP):
-        provider = entry.dist.name if entry.dist else entry.name
-        try:
-            registry.add(provider, collect(entry.load()))
-        except (Exception, SystemExit) as error:
-            cause = f"{type(error).__name__}: {error}"
-            registry.broken.append(f"the plugin of {provider} failed to load ({cause})")
+    # `metadata.entry_points()` would raise if any distribution's file is malformed.
+    for name, distribution in _distributions():
+        with registry.noting(f"the entry_points.txt of {name} cannot be read"):
+            for entry in distribution.entry_points.select(group=GROUP):
+                with registry.noting(f"the plugin of {name} failed to load"):
+                    registry.add(name, collect(entry.load()))
     return registry
 
 
@@ -80,7 +109,9 @@ def get(name: str) -> Callable[..., Any]:
         return pkgutil.resolve_name(target)
     except (Exception, SystemExit) as error:
         provider = installed().offers[name][0][0]
-        raise ImportError(f"the op {name!r} of {provider} failed to load: {error}") from error
+        # A malformed entry_points.txt also stops torch's import, with an error that names no file.
+        reasons = [f"the op {name!r} of {provider} failed to load: {error}", *installed().broken]
+        raise ImportError("; ".join(reasons)) from error
 
 
 def register(plugin: object) -> None:
