@@ -28,7 +28,7 @@ def _check(chosen: list[str], dtype: str | None) -> bool:
     for name in chosen:
         spec(name)
     if not names():
-        raise LookupError("no ops are installed; install an op package such as eva-ops")
+        raise LookupError("no ops are installed; install some from the seqops repository")
     from opregistry._check import check
 
     return check(chosen or names(), dtype) and bool(chosen or not installed().broken)

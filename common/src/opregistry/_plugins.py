@@ -23,12 +23,15 @@ class OpSpec:
     """A plain implementation with the same arguments (but no `backend`), to be run in float64."""
     example: str
     """A function `(sizes, dtype) -> Example`; see `ops_common.testing`."""
+    head_size: int = 64
+    """The head size at which `check` runs the op: the one that it is tuned for."""
 
     def __post_init__(self) -> None:
         for field, value in dataclasses.asdict(self).items():
-            if not isinstance(value, str):
-                raise TypeError(f"OpSpec.{field} must be a string, got {type(value).__name__}")
-            if field in ("target", "reference", "example") and ":" not in value:
+            kind, named = (int, "an integer") if field == "head_size" else (str, "a string")
+            if not isinstance(value, kind):
+                raise TypeError(f"OpSpec.{field} must be {named}, got {type(value).__name__}")
+            if field in ("target", "reference", "example") and ":" not in str(value):
                 raise ValueError(f"OpSpec.{field} must look like 'module:name', got {value!r}")
 
 

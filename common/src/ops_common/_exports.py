@@ -7,7 +7,7 @@ from typing import Any
 from opregistry import OpSpec
 
 
-def op_specs(package: str, summaries: dict[str, str]) -> list[OpSpec]:
+def op_specs(package: str, summaries: dict[str, str], head_size: int) -> list[OpSpec]:
     """For ops whose reference and example have the op's name, in `_reference` and `_examples`."""
     return [
         OpSpec(
@@ -16,6 +16,7 @@ def op_specs(package: str, summaries: dict[str, str]) -> list[OpSpec]:
             target=f"{package}:{name}",
             reference=f"{package}._reference:{name}",
             example=f"{package}._examples:{name}",
+            head_size=head_size,
         )
         for name, summary in summaries.items()
     ]

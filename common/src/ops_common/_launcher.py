@@ -70,9 +70,7 @@ def _sample(x: Any, specialised: bool = True) -> Any:
         address = int(specialised and x.data_ptr() % 16 != 0)
         return SimpleNamespace(dtype=x.dtype, data_ptr=lambda: address, ptr_range=lambda: 0)
     if isinstance(x, Symbol) and isinstance(x.value, int):
-        x.arithmetic.guard(f"-2**31 <= {x.name} < 2**31", -(2**31) <= x.value < 2**31)
-        if specialised and x % 16 != 0:
-            x.__eq__(1)
+        _ = x < -(2**31), x < 2**31, specialised and x % 16 != 0 and x == 1
     return value_of(x)
 
 

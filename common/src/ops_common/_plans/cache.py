@@ -1,7 +1,8 @@
 """Finding a call's plan, and extending the plan when the call takes a new branch.
 
-The key has the function, each tensor's type, device and rank, the settings, the matmul precision
-and the overrides of launch settings. Sizes, strides, addresses and the other numbers are not in it.
+The key has the function, each tensor's type, device and rank, the settings, PyTorch's matmul
+precision and deterministic mode, and the overrides of launch settings. Sizes, strides, addresses and the other numbers are not in it.
+
 The traces of one key agree up to the guard where they part, so they merge into one function of
 nested `if`s, and a call evaluates each condition on its path once.
 """
@@ -98,7 +99,7 @@ def _describe(args: Sequence[Any], key: list[Any]) -> list[Any]:
         if x is None:
             key.append(None)
         elif kind in _TENSORS:
-            key.append((x.dtype, x.device, x.ndim))
+            key += x.dtype, x.get_device(), x.ndim
         elif kind is int or kind is float:
             key.append(kind)
         elif kind is list:
@@ -133,7 +134,8 @@ def planned(function: _Function) -> _Function:
 
     def call(*args: Any) -> Any:
         precision = torch._C._get_fp32_precision_getter("cuda", "matmul")
-        key = tuple(_describe(args, [function, precision, _configs.overrides_key]))
+        modes = precision, torch._C._get_deterministic_algorithms(), _configs.overrides_key
+        key = tuple(_describe(args, [function, modes]))
         if (plan := plans.get(key)) is not None:
             if plan.gpu < 0 or plan.gpu == torch._C._cuda_getDevice():
                 result = plan.run(*args)

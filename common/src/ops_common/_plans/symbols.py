@@ -6,6 +6,7 @@ the condition under which the rest of the trace is valid. `int(symbol)` guards o
 which suits a head size but would make a trace for every length.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -33,7 +34,8 @@ class Arithmetic:
         return self._symbols[expression]
 
     def unpack(self, expression: str, values: tuple[int, ...]) -> tuple["Symbol", ...]:
-        symbols = [Symbol(self, f"n{len(self.steps)}_{i}", x) for i, x in enumerate(values)]
+        """For sizes or strides, which are never negative."""
+        symbols = [Symbol(self, f"n{len(self.steps)}_{i}", x, 0) for i, x in enumerate(values)]
         self.steps.append(Step(f"[{', '.join(x.name for x in symbols)}] = {expression}", False))
         return tuple(symbols)
 
@@ -58,6 +60,13 @@ def folded(x: Any) -> Any:
     return x.value if isinstance(x, Symbol) and x.fixed else x
 
 
+def _facts(x: Any) -> tuple[float, int]:
+    """A lower bound and a divisor."""
+    if isinstance(x, Symbol):
+        return x.least, x.divisor
+    return x, x if isinstance(x, int) else 1
+
+
 def _combine(template: str, function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     a, b = folded(a), folded(b)
     value = function(value_of(a), value_of(b))
@@ -69,10 +78,23 @@ def _combine(template: str, function: Callable[[Any, Any], Any], a: Any, b: Any)
             return symbol
         if (function, other) == (operator.mul, 0):
             return 0
+    (a_least, a_divisor), (b_least, b_divisor) = _facts(a), _facts(b)
+    if function is operator.mod and other is b and isinstance(b, int) and a_divisor % b == 0:
+        return 0
+    if function is operator.lt and other is b and not isinstance(b, Symbol) and a_least >= b:
+        return False
+
     expression = template.format(code_of(a), code_of(b))
     if isinstance(value, bool):
         return symbol.arithmetic.guard(expression, value)
-    return symbol.arithmetic.assign(expression, value)
+    result = symbol.arithmetic.assign(expression, value)
+    if function is operator.add:
+        result.least, result.divisor = a_least + b_least, math.gcd(a_divisor, b_divisor)
+    elif function in (operator.mul, operator.floordiv) and min(a_least, b_least) >= 0:
+        result.least = 0
+    if function is operator.mul and isinstance(value, int):
+        result.divisor = a_divisor * b_divisor
+    return result
 
 
 def _both_ways(template: str, function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -85,9 +107,14 @@ def _both_ways(template: str, function: Callable[[Any, Any], Any]) -> tuple[Any,
 class Symbol:
     """It is no subclass of `int`, so that nothing can read its value without a guard."""
 
-    def __init__(self, arithmetic: Arithmetic, name: str, value: Any) -> None:
+    def __init__(
+        self, arithmetic: Arithmetic, name: str, value: Any, least: float = -math.inf
+    ) -> None:
         self.arithmetic, self.name, self.value = arithmetic, name, value
         self.fixed = False
+        # What holds of it in every call. Most questions that Triton asks of a stride then need no
+        # guard.
+        self.least, self.divisor = least, 1
 
     __add__, __radd__ = _both_ways("{} + {}", operator.add)
     __sub__, __rsub__ = _both_ways("{} - {}", operator.sub)

@@ -90,22 +90,25 @@ class SymbolicTensor(Spelled):
     def stride(self, axis: int | None = None) -> Any:
         return self._strides if axis is None else self._strides[axis]
 
-    def _allocate(self, function: Any, dtype: Any, shape: Any, *strides: Any) -> "SymbolicTensor":
+    def _allocate(self, dtype: Any, shape: Any, strides: Any) -> "SymbolicTensor":
         trace, dtype = self._root.trace, dtype or self.dtype
-        name = f"t{len(trace.effects)}"
-        call = trace.call(function, shape, *strides, dtype=dtype, device=self.device)
+        name, layout = f"t{len(trace.effects)}", (tuple(shape), tuple(strides))
+        if self.is_cuda and not torch.are_deterministic_algorithms_enabled():
+            # Inductor's allocation takes a third of the time, but never fills a tensor with NaN.
+            call = trace.call(torch._C._dynamo.guards._empty_strided_cuda, *layout, dtype)
+        else:
+            call = trace.call(torch.empty_strided, *layout, dtype=dtype, device=self.device)
         trace.effects.append(f"{name} = {call}")
-        root = _Root(trace, name, self.device, None)
-        return SymbolicTensor(root, dtype, shape, strides[0] if strides else dense_strides(shape))
+        return SymbolicTensor(_Root(trace, name, self.device, None), dtype, shape, strides)
 
     def new_empty(self, *shape: Any, dtype: Any = None) -> "SymbolicTensor":
-        return self._allocate(torch.empty, dtype, _sizes(shape))
+        return self._allocate(dtype, _sizes(shape), dense_strides(_sizes(shape)))
 
     def new_zeros(self, *shape: Any, dtype: Any = None) -> "SymbolicTensor":
-        return self._allocate(torch.zeros, dtype, _sizes(shape))
+        return self.new_empty(*shape, dtype=dtype).zero_()
 
     def new_empty_strided(self, shape: Any, strides: Any) -> "SymbolicTensor":
-        return self._allocate(torch.empty_strided, None, shape, strides)
+        return self._allocate(None, shape, strides)
 
     def _viewed(self, shape: Any, strides: Any, dtype: Any = None, skip: Any = 0) -> Any:
         offset = skip if self._offset is None else self._offset + skip

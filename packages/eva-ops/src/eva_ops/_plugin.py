@@ -13,4 +13,4 @@ _SUMMARIES = {
 
 @hookimpl
 def opregistry_ops() -> list[OpSpec]:
-    return op_specs("eva_ops", _SUMMARIES)
+    return op_specs("eva_ops", _SUMMARIES, head_size=128)
