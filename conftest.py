@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
     """Each test keeps a case, and the ops and other parameters take turns."""
     tests, uses, dropped = collections.defaultdict(list), collections.Counter(), set()
     for item in items:
-        if hasattr(item, "callspec") and _runs_kernels(item):
+        if hasattr(item, "callspec") and _runs_kernels(item) and "releases" not in item.keywords:
             tests[item.function].append(item)
 
     def parameters(item):

@@ -4,13 +4,14 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "tests", "install"]
+nox.options.sessions = ["lint", "tests", "releases", "install"]
 nox.options.default_venv_backend = "venv"
 
 PACKAGES = ["common", *sorted(map(str, Path("packages").iterdir()))]
 TEST_TOOLS = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["test"]
 PARALLEL = ["pytest", "-n", "auto", "--dist", "worksteal"]
 TORCH = "torch==2.13.0"
+SUPPORTED = ["3.6", "3.7", "3.8", "3.9"]
 # The oldest releases supported go together, and so do the newest.
 RELEASES = {
     # Its interpreter cannot take a run-time loop bound under a newer numpy.
@@ -37,7 +38,9 @@ def _test(session: nox.Session, triton: str, running: list[str], compiling: list
         session.run("pytest", *session.posargs)
         return
     session.run(*PARALLEL, "-m", "not (install or offline or large)", *running)
-    session.run(*PARALLEL, "-m", "offline", *compiling, env={"TRITON_INTERPRET": "0"})
+    session.run(
+        *PARALLEL, "-m", "offline and not releases", *compiling, env={"TRITON_INTERPRET": "0"}
+    )
 
 
 @nox.session
@@ -59,6 +62,17 @@ def exhaustive(session: nox.Session, triton: str) -> None:
 
 
 @nox.session
+def releases(session: nox.Session) -> None:
+    """Under every supported Triton, compile the Gluon twins and check the direct launches."""
+    session.install(TORCH)
+    session.install("hypothesis", "numpy", "pluggy", "pytest", "pytest-xdist")
+    session.install("--no-deps", *(f"--editable={package}" for package in PACKAGES))
+    for release in session.posargs or SUPPORTED:
+        session.install(f"triton=={release}.*")
+        session.run(*PARALLEL, "-m", "releases", "tests/launcher", env={"TRITON_INTERPRET": "0"})
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff on all code and mypy on the source."""
     session.install(TORCH, "hatchling", "matplotlib", "mypy", "pluggy", "ruff")
@@ -71,7 +85,7 @@ def lint(session: nox.Session) -> None:
 def install(session: nox.Session) -> None:
     """Install the packages by every route, each in a new environment outside the checkout."""
     session.install(TORCH)
-    session.install("build", "pluggy", *RELEASES["3.9"][:2], *TEST_TOOLS)
+    session.install("build", "hatchling", "hypothesis", "pytest-xdist", "uv", *RELEASES["3.9"][:2])
     session.run(*PARALLEL, "-m", "install", "tests/test_install.py", *session.posargs)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.benchmarks import __main__ as command
-from tests.benchmarks import charts, curves, dplr, eva, measure, parallel, wy
+from tests.benchmarks import changing, charts, curves, dplr, eva, measure, parallel, wy
 from wy_ops import compat
 
 SMALL = eva.Row(1, 256, heads=2, head_size=32, window=64, chunk=2, document_ends=(5, 150, 256))
@@ -129,3 +129,14 @@ def test_the_table_shows_failures_and_nan():
     assert lines[3] == "| E1 | a | 1.00 | 3.00 | 9.00 | 5 | 6 | 1.0e-03 | nan |"
     assert lines[4] == "| E1 | a, g = 0 | 7.00 | 8.00 | 9.00 |  |  |  |  |"
     assert lines[5] == "| E1 | b | failed: no memory |"
+
+
+@pytest.mark.parametrize("name", changing.OPS)
+def test_a_call_at_a_changing_length_is_packed_and_trains(name, monkeypatch):
+    monkeypatch.setattr(changing, "_MANY", 40)
+    changing._inputs.cache_clear()
+    call, d_outs = changing.packed_call(name, 23, "cpu")
+    assert call.run.keywords["cu_seqlens"].tolist() == [0, 4, 11, 23]
+    results = measure.step(call, d_outs)
+    assert results["out"].shape[changing.OPS[name][1]] == 23
+    assert all(x.isfinite().all() for x in results.values())

@@ -100,6 +100,22 @@ def test_torchrun_matches_one_process(train, device, mixer, ranks):
     assert printed.count("sample from auto") == 1
 
 
+@MIXERS
+def test_it_learns_from_rows_whose_length_changes(train, example, monkeypatch, mixer):
+    lengths, sample = set(), example.corpus.Corpus.sample
+
+    def watched(corpus, batch, context):
+        lengths.add(context)
+        return sample(corpus, batch, context)
+
+    monkeypatch.setattr(example.corpus.Corpus, "sample", watched)
+    printed = train("text", f"--mixer={mixer}", "--steps=30", "--min-context=9", "--generate=0")
+    first, last = re.search(r"([\d.]+) bits/byte at first, ([\d.]+)", printed).groups()
+    assert float(last) < float(first) - 1
+    assert len(lengths) > 10
+    assert min(lengths) >= 9
+
+
 def test_a_greedy_sample_recites_the_text(train):
     # Python hands over an argument's invalid byte as a surrogate.
     flags = "--prompt=small document, na\udcef", "--generate=3", "--temperature=0"

@@ -78,7 +78,8 @@ def _error(name: str, length: int) -> float:
     """The worst of the output's and the gradients', against the PyTorch backend in float64."""
     call, d_outs = packed_call(name, length)
     wide = {n: x.detach().double().requires_grad_() for n, x in call.leaves.items()}
-    reference = Call(functools.partial(call.run, **wide, backend="torch"), wide)
+    changes: dict[str, Any] = wide | {"backend": "torch"}
+    reference = Call(functools.partial(call.run, **changes), wide)
     results = measure.step(call, d_outs)
     expected = measure.step(reference, [x.double() for x in d_outs])
     return float(torch.tensor([relative_error(results[n], x) for n, x in expected.items()]).max())
@@ -95,7 +96,7 @@ def warm_up(name: str) -> dict[str, float]:
 
 def kernels_alone(name: str) -> dict[str, float]:
     """How many kernels, copies and fills a call runs, and the sum of their times."""
-    figures = {}
+    figures: dict[str, float] = {}
     for label, part in _parts(name, REPEATED).items():
         part()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

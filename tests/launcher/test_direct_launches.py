@@ -10,12 +10,19 @@ import torch
 import triton
 import triton.language as tl
 
+import opregistry
+from ops_common import _device
 from ops_common._launcher import launch
 from ops_common._plans import planned, plans
 from ops_common._recurrence import plan
+from ops_common.testing._offline import CARDS, defects
 from ops_common.testing._op import Op, unplanned
 
 pytestmark = pytest.mark.offline
+
+GATED_TWINS = {"_wy_prepare", "_wy_scan", "_wy_gradients"}
+DPLR_TWINS = {"_dplr_prepare", "_dplr_levels", "_dplr_scan", "_dplr_gradients"}
+EVA_TWINS = {"_eva_forward", "_eva_grad_q", "_eva_grad_kv"}
 
 
 @pytest.fixture
@@ -60,18 +67,25 @@ def misaligned(x):
     return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
 
 
+def every_release(*case):
+    return pytest.param(*case, marks=pytest.mark.releases)
+
+
 @pytest.mark.parametrize(
-    ("name", "size", "packed"),
+    ("name", "size", "packed", "twins"),
     [
-        ("chunk_gated_delta_rule", 128, False),
-        ("chunk_gated_delta_rule", 128, True),
-        ("chunk_rwkv7", 64, True),
-        ("eva_attention", 128, True),
-        ("eva_decode", 64, False),
-        ("fused_recurrent_gated_delta_rule", 128, False),
+        every_release("chunk_gated_delta_rule", 128, True, GATED_TWINS),
+        every_release("chunk_rwkv7", 64, True, DPLR_TWINS),
+        every_release("eva_attention", 128, True, EVA_TWINS),
+        every_release("fused_recurrent_gated_delta_rule", 128, False, set()),
+        ("chunk_gated_delta_rule", 128, False, GATED_TWINS),
+        ("eva_decode", 64, False, set()),
     ],
+    ids=["gated", "rwkv7", "eva", "step", "halved", "decode"],
 )
-def test_a_plan_launches_what_triton_would(launches_of, monkeypatch, name, size, packed):
+def test_a_plan_launches_the_twins_as_triton_would(
+    cuda, launches_of, monkeypatch, name, size, packed, twins
+):
     monkeypatch.setattr(plan, "_processors", lambda device: 132 if packed else 1)
     monkeypatch.setattr(plan, "LEAST_HALVED", 0)
     op = Op(name, "triton", "cpu", torch.bfloat16)
@@ -81,6 +95,8 @@ def test_a_plan_launches_what_triton_would(launches_of, monkeypatch, name, size,
         example = op.example(batch=1 if packed else 4, length=length, heads=2, key=size, value=size)
         if length == 16:
             example = example.replace(**{n: misaligned(x) for n, x in example.operands.items()})
+        if name == "eva_attention":
+            example = example.replace(window_size=96, chunk_size=8)
         if packed:
             example = op.packed(example, 0, *range(1, length, 3000), length)
         with unplanned():
@@ -89,6 +105,13 @@ def test_a_plan_launches_what_triton_would(launches_of, monkeypatch, name, size,
         for found, wanted in zip(launches_of(op, example), expected, strict=True):
             assert found[:-1] == wanted[:-1]
             assert found[-1] == wanted[-1]
+
+    hashes = {launch[1] for launch in expected}
+    kernels = [x for x in cuda.compiled if x.hash in hashes]
+    assert {x.name for x in kernels if x.src.fn.is_gluon()} == twins
+    assert defects(kernels, CARDS[2]) == []
+    monkeypatch.setattr(triton.JITFunction, "run", None)
+    assert launches_of(op, example) == expected, "a plan calls the C launcher itself"
 
 
 @triton.jit(do_not_specialize=["amount"])
@@ -112,6 +135,7 @@ def launched(cuda):
     return [name for name, *_ in cuda.launches]
 
 
+@pytest.mark.releases
 def test_a_failure_to_load_is_reported_and_the_next_call_works(cuda):
     add, cuda.failures = adder(2), 1
     with pytest.raises(RuntimeError, match="out of memory"):
@@ -121,6 +145,7 @@ def test_a_failure_to_load_is_reported_and_the_next_call_works(cuda):
     assert launched(cuda) == ["_add"]
 
 
+@pytest.mark.releases
 def test_too_little_shared_memory_is_reported_each_time(cuda, monkeypatch):
     add = adder(4)
     with monkeypatch.context() as patch:
@@ -132,6 +157,7 @@ def test_too_little_shared_memory_is_reported_each_time(cuda, monkeypatch):
     assert launched(cuda) == ["_add"]
 
 
+@pytest.mark.releases
 def test_a_kernel_outlives_its_plan_and_tritons_cache(cuda):
     """A CUDA graph may hold it."""
     add, together = adder(8), threading.Barrier(2)
@@ -184,3 +210,12 @@ def test_an_integer_that_outgrows_32_bits_arrives_whole(cuda, before, after):
     for size in before, after:
         add(torch.ones(1).expand(size))
     assert [parameters[1] for *_, parameters in cuda.launches] == [before, after]
+
+
+def test_a_card_below_sm_80_is_refused(cuda, monkeypatch):
+    monkeypatch.setattr(_device, "current_device", lambda: _device.Device("sm_75", 65_536, 40))
+    for name in opregistry.names():
+        op = Op(name, "triton", "cpu", torch.float16)
+        with pytest.raises(ValueError, match=r"sm_75.*backend='torch'"):
+            op.call(**op.example(length=1).arguments)
+    assert cuda.launches == []

@@ -23,7 +23,8 @@ def test_packed_calls_of_any_length(cuda, name, size):
     torch.use_deterministic_algorithms(False)
     op, choose = Op(name, "triton", "cpu", torch.bfloat16), random.Random(0)
     example = op.example(length=9000, heads=2, key=size, value=size)
-    stateless = dict.fromkeys(example.states)
+    if name == "eva_attention":
+        example = example.replace(window_size=96, chunk_size=8)
 
     def train(length):
         rows = {
@@ -32,11 +33,8 @@ def test_packed_calls_of_any_length(cuda, name, size):
             if "t" in axes and example.arguments[name] is not None
         }
         ends = sorted(choose.choices(range(length), k=choose.randrange(20)))
-        offsets = torch.tensor([0, *ends, length])
-        out = tensors(
-            op.call(**example.replace(**rows, **stateless, cu_seqlens=offsets).arguments)
-        )[0]
-        torch.autograd.grad(out, list(rows.values()), torch.empty_like(out))
+        outs = tensors(op.call(**op.packed(example.replace(**rows), 0, *ends, length).arguments))
+        torch.autograd.grad(outs, list(rows.values()), list(map(torch.empty_like, outs)))
 
     train(100)
     kernels = dict(cuda.modules)

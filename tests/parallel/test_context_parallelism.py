@@ -142,7 +142,8 @@ def test_fused_gates_parameters_get_parts_of_their_gradients(check, backend):
 @given(data=st.data(), count=st.integers(1, 4), length=st.sampled_from([0, 1, 33, 130]))
 def test_any_offsets(sharded, name, backend, data, count, length):
     edges = st.sampled_from(range(0, count * length + 1, length or 1))
-    offsets = data.draw(st.lists(edges | st.integers(0, count * length), min_size=1, max_size=5))
+    offsets = data.draw(st.lists(edges | st.integers(0, count * length), max_size=4))
+    offsets.append(data.draw(st.integers(min(length + 1, count * length), count * length)))
     example = example_of(name, length=count * length, key=16, value=8)
     example = op_of(name).packed(example, 0, *sorted(offsets))
     assert_alike(sharded(count, name, example, backend), op_of(name).run(example))
@@ -279,6 +280,13 @@ def test_offsets_must_be_global(ranks, name, second, message):
     example = example_of(name, length=48).replace(initial_state=None)
     calls = [(name, op_of(name).packed(example, *x).arguments) for x in ((0, 5, 96), second)]
     assert all(re.search(message, error) for error in refusals(ranks, calls))
+
+
+@EACH_RULE
+@pytest.mark.parametrize("end", [48, 40])
+def test_one_shards_own_offsets_are_refused(ranks, name, end):
+    example = op_of(name).packed(example_of(name, length=48), 0, 5, end)
+    assert all("must be global" in x for x in refusals(ranks, [(name, example.arguments)] * 3))
 
 
 @pytest.mark.parametrize(

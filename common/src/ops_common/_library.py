@@ -81,7 +81,7 @@ def define_differentiable(
             grads = backward(ctx, *incoming[:results])
             return None, None, None, *grads, *[None] * (args - len(grads))
 
-    Function.__name__ = Function._backward_cls.__name__ = name  # type: ignore[attr-defined]
+    Function.__name__ = Function._backward_cls.__name__ = name
 
     def autograd(backend: str, training: bool, *args: Any) -> list[Tensor]:
         refuse_forward_mode(args)

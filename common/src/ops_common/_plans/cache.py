@@ -1,7 +1,8 @@
 """Finding a call's plan, and extending the plan when the call takes a new branch.
 
 The key has the function, each tensor's type, device and rank, the settings, PyTorch's matmul
-precision and deterministic mode, and the overrides of launch settings. Sizes, strides, addresses and the other numbers are not in it.
+precision and deterministic mode, and the overrides of launch settings. Sizes, strides, addresses
+and the other numbers are not in it.
 
 The traces of one key agree up to the guard where they part, so they merge into one function of
 nested `if`s, and a call evaluates each condition on its path once.

@@ -95,7 +95,8 @@ class SymbolicTensor(Spelled):
         name, layout = f"t{len(trace.effects)}", (tuple(shape), tuple(strides))
         if self.is_cuda and not torch.are_deterministic_algorithms_enabled():
             # Inductor's allocation takes a third of the time, but never fills a tensor with NaN.
-            call = trace.call(torch._C._dynamo.guards._empty_strided_cuda, *layout, dtype)
+            empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+            call = trace.call(empty, *layout, dtype)
         else:
             call = trace.call(torch.empty_strided, *layout, dtype=dtype, device=self.device)
         trace.effects.append(f"{name} = {call}")

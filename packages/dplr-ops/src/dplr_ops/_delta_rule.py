@@ -35,7 +35,8 @@ def chunked(
     operands = promote(p.q, p.k, v, p.a, p.b)
     chosen = choose_backend(backend, operands[0])
     w = p.w.float() if chosen == "triton" and p.w.dtype == torch.float64 else p.w
-    p = DeltaRule(*operands, w, p.initial, operator_offsets(p, chosen, shard), *p[8:])
+    q, k, values, a, b = operands
+    p = p._replace(q=q, k=k, v=values, a=a, b=b, w=w, cu_seqlens=operator_offsets(p, chosen, shard))
     names = *names, "initial_state", "decay", "state_v_first"
     call = shard.group and describe(names, [*p[:7], p.decay, p.v_first])
     if chosen == "torch":

@@ -23,9 +23,9 @@ def chunked(
 ) -> tuple[Tensor, Tensor | None]:
     """The op, on a checked problem that holds the caller's own tensors."""
     v, shard = autocast(p.v), own_shard(cp_group, p.v.shape[1])
-    operands = promote(p.q, p.k, v)
-    chosen = choose_backend(backend, operands[0])
-    p = DeltaRule(*operands, *p.optional, operator_offsets(p, chosen, shard), *p[9:])
+    q, k, values = promote(p.q, p.k, v)
+    chosen = choose_backend(backend, q)
+    p = p._replace(q=q, k=k, v=values, cu_seqlens=operator_offsets(p, chosen, shard))
     flags = p.sigmoid > 0, p.sigmoid > 1, p.l2norm, p.v_first
     call = shard.group and describe(_NAMES, [*p[:8], *flags])
     if chosen == "torch":

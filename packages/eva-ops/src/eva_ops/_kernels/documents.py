@@ -79,5 +79,5 @@ def find_documents(
         sizes = count - 1, length, _OFFSETS_BLOCK
         launch(_eva_bounds_of_offsets, grid, bounds, cu_seqlens.contiguous(), *sizes, **ASSERTING)
     elif doc_ids is not None:
-        sizes = *doc_ids.stride(), length, int(sharded), _IDS_BLOCK
-        launch(_eva_bounds_of_ids, (batch, 2), bounds, doc_ids, *sizes, num_warps=16)
+        layout = *doc_ids.stride(), length, int(sharded), _IDS_BLOCK
+        launch(_eva_bounds_of_ids, (batch, 2), bounds, doc_ids, *layout, num_warps=16)
