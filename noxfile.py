@@ -16,7 +16,7 @@ SUPPORTED = ["3.6", "3.7", "3.8", "3.9"]
 RELEASES = {
     # Its interpreter cannot take a run-time loop bound under a newer numpy.
     "3.6": ["triton==3.6.*", "numpy<2.4", "transformers==5.17.*"],
-    "3.9": ["triton==3.9.*", "numpy", "transformers==5.23.*"],
+    "3.9": ["triton==3.9.*", "numpy", "transformers==5.27.*"],
 }
 EACH_TRITON = nox.parametrize("triton", list(RELEASES), ids=[f"triton{x}" for x in RELEASES])
 # Enough to run every kernel again.

@@ -39,7 +39,8 @@ def _machine(dtype: torch.dtype) -> str:
 
 def _check_one(name: str, dtype: torch.dtype, device: str) -> bool:
     op, function = spec(name), get(name)
-    sizes = Sizes(batch=2, length=300, heads=2, group=2, key=op.head_size, value=op.head_size)
+    size = op.head_size if device == "cuda" else 32
+    sizes = Sizes(batch=2, length=300, heads=2, group=2, key=size, value=size)
     example = make_example(pkgutil.resolve_name(op.example), sizes, dtype, device)
     seconds = []
     for _ in range(2):

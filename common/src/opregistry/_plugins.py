@@ -24,7 +24,7 @@ class OpSpec:
     example: str
     """A function `(sizes, dtype) -> Example`; see `ops_common.testing`."""
     head_size: int = 64
-    """The head size at which `check` runs the op: the one that it is tuned for."""
+    """The head size at which `check` runs the op on a GPU: the one that it is tuned for."""
 
     def __post_init__(self) -> None:
         for field, value in dataclasses.asdict(self).items():

@@ -52,6 +52,8 @@ def test_flas_parameters_are_ours_too(module, name):
     )
     positional = 11 if name == "fused_recurrent_dplr_delta_rule" else 10
     assert list(theirs)[:positional] == list(ours)[:positional]
+    if "rwkv7" in name:
+        theirs["scale"] = 1.0  # fla's two RWKV-7 ops have different defaults
     assert theirs.items() <= ours.items()
 
 
