@@ -1,19 +1,35 @@
 """Replacing attributes of someone else's modules and objects, with an undo."""
 
 import contextlib
-from collections.abc import Iterable
-from typing import Any
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+Change = tuple[Any, str, Any]
+Method = Callable[..., Any]
+_Self = TypeVar("_Self", bound="Patch")
 
 _ABSENT = object()
 
 # For each attribute, what it first was and then each live patch with its value, oldest first.
 _layers: dict[tuple[int, str], list[tuple["Patch | None", Any]]] = {}
 
+_wrappers: weakref.WeakSet[Method] = weakref.WeakSet()
+
+
+def wrapped(method: Method, wrap: Callable[[Method], Method]) -> Method:
+    """`method` inside `wrap`, once however often it is patched."""
+    if method not in _wrappers:
+        method = functools.wraps(method)(wrap(method))
+        _wrappers.add(method)
+    return method
+
 
 class Patch:
     """Changes that are in force until `undo()`, or the end of a `with` block."""
 
-    def __init__(self, changes: Iterable[tuple[Any, str, Any]]) -> None:
+    def __init__(self, changes: Iterable[Change]) -> None:
         """Set each `(owner, name, value)`: all of them, or none if one fails."""
         self._changed: list[tuple[Any, str]] = []
         with contextlib.ExitStack() as on_failure:
@@ -38,7 +54,7 @@ class Patch:
             else:
                 setattr(owner, name, value)
 
-    def __enter__(self) -> "Patch":
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *error: object) -> None:
