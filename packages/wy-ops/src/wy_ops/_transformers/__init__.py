@@ -1,69 +1,74 @@
-"""`patch_transformers`: which names in Hugging Face's modeling code are replaced, and by what."""
+"""`patch_transformers`: the ops in Hugging Face's models."""
 
-import functools
 import importlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import re
+import warnings
 
 import torch
 
 from ops_common._backend import Backend, choose_backend
 from ops_common._patch import Patch
-from wy_ops._transformers import adapters
-from wy_ops._transformers.packing import packing_call
+from wy_ops._transformers.families import Family, changes, load, tested_names, untested_names
+from wy_ops._transformers.selfcheck import self_check
 
-# The adapters depend on private calls, so a release is added only once the tests pass on it.
-_RELEASES = ("5.17", "5.18", "5.19", "5.20", "5.21", "5.22", "5.23")
-
-# For each family, the class that holds its decoder layers.
-_TEXT_MODELS = {
-    "qwen3_5": "Qwen3_5TextModel",
-    "qwen3_5_moe": "Qwen3_5MoeTextModel",
-    "qwen3_next": "Qwen3NextModel",
-    "olmo_hybrid": "OlmoHybridModel",
-}
-
-# The layers look these up on every call. Transformers' choice of fla, causal-conv1d or a hub
-# kernel is made inside them, so it is replaced too.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "torch_chunk_gated_delta_rule": adapters.chunked_rule,
-    "torch_recurrent_gated_delta_rule": adapters.recurrent_rule,
-    "causal_conv1d_fn": adapters.convolution,
-}
+# The patch depends on private calls, so the newest moves on only once the tests pass on it.
+_OLDEST, _NEWEST = (5, 17, 0), (5, 27, 1)
 
 
-def _changes(family: str, backend: Backend) -> Iterator[tuple[Any, str, Any]]:
-    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    for name in (*_FUNCTIONS, _TEXT_MODELS[family]):
-        if not hasattr(module, name):
-            raise RuntimeError(f"cannot patch transformers: {module.__name__} has no {name}")
-    for name, adapter in _FUNCTIONS.items():
-        yield module, name, functools.partial(adapter, backend)
-    # Not `forward`: accelerate's hooks keep the one that a model had when it was loaded.
-    model = getattr(module, _TEXT_MODELS[family])
-    yield model, "__call__", packing_call(model)
+class TransformersPatch(Patch):
+    """A `Patch` whose `families` names the folders of `transformers.models` that it covers."""
+
+    def __init__(self, families: list[Family], backend: Backend) -> None:
+        super().__init__(list(changes(families, backend)))
+        self.families = tuple(sorted(family.name for family in families))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(families={self.families})"
 
 
-def patch_transformers(backend: Backend = "auto") -> Patch:
-    """Make Hugging Face's Qwen3.5, Qwen3.5-MoE, Qwen3-Next and OLMo hybrid use these ops.
+def _checked(families: list[Family], version: str) -> list[Family]:
+    """`families`, which must pass the self-check, and any new ones that do."""
+    for family in families:
+        self_check(family, version)
+    passed = list(families)
+    for name in untested_names():
+        try:
+            family = load(name)
+            self_check(family, version)
+        except (ImportError, RuntimeError) as error:
+            warnings.warn(f"patch_transformers leaves {name} as it is: {error}", stacklevel=3)
+        else:
+            passed.append(family)
+    return passed
+
+
+def patch_transformers(backend: Backend = "auto") -> TransformersPatch:
+    """Make Hugging Face's gated-delta models, such as Qwen3.5 and OLMo hybrid, use these ops.
 
     It covers training, prefill and decoding, in models made before or after the call, and gives
-    each document of a packed batch what it would get alone.
+    each document of a packed batch what it would get alone. A release of transformers newer than
+    those tested must first pass a self-check, which takes a few seconds on the CPU.
 
     Args:
         backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
 
     Returns:
-        A handle whose `undo()` takes the patch back. It is also a context manager.
+        A handle whose `families` lists what is patched, and whose `undo()` takes the patch back.
+        It is also a context manager.
 
     Raises:
-        RuntimeError: this release of transformers is not supported. Nothing has been changed.
+        RuntimeError: transformers is too old, or fails the self-check. Nothing has been changed.
     """
-    choose_backend(backend, torch.empty(0, dtype=torch.float32))
+    choose_backend(backend, torch.empty(0, dtype=torch.float32, device="cpu"))
     version = importlib.import_module("transformers").__version__
-    if ".".join(version.split(".")[:2]) not in _RELEASES:
+    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    if release < _OLDEST:
         raise RuntimeError(
-            f"patch_transformers needs transformers {_RELEASES[0]} to {_RELEASES[-1]}, "
+            f"patch_transformers needs transformers {_OLDEST[0]}.{_OLDEST[1]} or later, "
             f"got {version}"
         )
-    return Patch([change for family in _TEXT_MODELS for change in _changes(family, backend)])
+    families = [load(name) for name in tested_names()]
+    # A development build has changes that its number does not tell.
+    if release > _NEWEST or not re.fullmatch(r"[\d.]+", version):
+        families = _checked(families, version)
+    return TransformersPatch(families, backend)

@@ -4,7 +4,7 @@ A layer passes on every keyword that its model was given, and most of them are f
 """
 
 import importlib
-import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +15,9 @@ from ops_common._checks import refuse_option
 from wy_ops._delta_rule import chunk_gated_delta_rule
 from wy_ops._recurrent import fused_recurrent_gated_delta_rule
 from wy_ops._transformers.convolution import short_convolution
-from wy_ops._transformers.packing import NO_CACHE, named_documents
+from wy_ops._transformers.documents import NO_CACHE
+from wy_ops._transformers.packing import layer_call
+from wy_ops._transformers.rollback import Past
 
 # The keywords that change the rule's result, and so are the op's to obey or refuse.
 _OPTIONS = (
@@ -35,38 +37,67 @@ _OPTIONS = (
     "cp_context",
 )
 
+VISIT = "wy_ops_visit"
 
-def _options(rows: Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
-    options = {name: keywords[name] for name in _OPTIONS if name in keywords}
+
+class Visit:
+    """One call of a linear layer. It reaches the adapters as the keyword `VISIT`."""
+
+    def __init__(self, past: Past | None = None, in_place: bool = False) -> None:
+        self.past = past
+        # Whether nothing will read the cache's state again once the rule has.
+        self.in_place = in_place
+        self.reached_convolution = False
+        self.reached_rule = False
+
+
+def _rule(
+    op: Callable[..., tuple[Tensor, Tensor | None]],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keywords: dict[str, Any],
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    options |= {name: keywords[name] for name in _OPTIONS if name in keywords}
     # The convolution and the full attention layers would not cross shards.
     refuse_option("cp_group", keywords.get("cp_group"))
-    documents = named_documents(rows, keywords.get("seq_idx"), keywords.get("cu_seqlens"))
-    if documents is not None:
-        if options.get("initial_state") is not None or options.get("output_final_state"):
-            raise ValueError(NO_CACHE)
-        # A total decay empties the state. Unlike offsets, that takes any number of rows, and the
-        # host need not learn how many documents there are.
-        first = documents != documents.roll(1, 1)
-        options["g"] = options["g"].masked_fill(first[..., None], -math.inf)
-    return options
+    visit = keywords.get(VISIT) or Visit()
+    visit.reached_rule = True
+    if visit.past is not None:
+        visit.past.add(q, k, v, options)
+    marks = layer_call(v, keywords)
+    offsets = marks.get("cu_seq_lens_q", marks.get("cu_seqlens"))
+    if offsets is None:
+        return op(q, k, v, **options)
+    if options.get("initial_state") is not None or options.get("output_final_state"):
+        raise ValueError(NO_CACHE)
+    joined = [x.flatten(0, 1)[None] for x in (q, k, v, options.pop("g"), options.pop("beta"))]
+    return op(*joined, **options, cu_seqlens=offsets.to(v.device))[0].reshape(v.shape), None
 
 
 def chunked_rule(
     backend: Backend, q: Tensor, k: Tensor, v: Tensor, /, **keywords: Any
 ) -> tuple[Tensor, Tensor | None]:
-    return chunk_gated_delta_rule(q, k, v, **_options(v, keywords), backend=backend)
+    return _rule(chunk_gated_delta_rule, q, k, v, keywords, backend=backend)
 
 
 def recurrent_rule(
     backend: Backend, q: Tensor, k: Tensor, v: Tensor, /, **keywords: Any
 ) -> tuple[Tensor, Tensor | None]:
-    options = _options(v, keywords)
-    cached = options.get("initial_state") is not None and options.get("output_final_state")
-    if cached and not torch.is_grad_enabled():
+    options: dict[str, Any] = {"backend": backend}
+    in_place = VISIT in keywords and keywords[VISIT].in_place
+    if in_place and keywords.get("initial_state") is not None and not torch.is_grad_enabled():
         # The cache is about to copy the new state over the old. Updating it as a pool leaves the
         # cache copying a tensor onto itself, which is free.
         options["state_indices"] = torch.arange(v.shape[0], dtype=torch.int32, device=v.device)
-    return fused_recurrent_gated_delta_rule(q, k, v, **options, backend=backend)
+    return _rule(fused_recurrent_gated_delta_rule, q, k, v, keywords, **options)
+
+
+def _phases(x: Tensor, dilation: int) -> Tensor:
+    """`[B, T, …]` as `dilation` rows for each of B, which take the tokens in turn."""
+    x = torch.nn.functional.pad(x.transpose(1, -1), (0, -x.shape[1] % dilation)).transpose(1, -1)
+    return x.unflatten(1, (-1, dilation)).transpose(1, 2).flatten(0, 1)
 
 
 def convolution(
@@ -76,6 +107,7 @@ def convolution(
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
+    dilation: int = 1,
     **keywords: Any,
 ) -> Tensor:
     """`x` and the result are `[B, C, T]` views of tensors whose channels are adjacent.
@@ -83,9 +115,17 @@ def convolution(
     That is the projection's layout and also the rule's, so neither side copies.
     """
     x = x.transpose(1, 2)
-    documents = named_documents(x, keywords.get("seq_idx"), keywords.get("cu_seq_lens_q"))
+    if VISIT in keywords:
+        keywords[VISIT].reached_convolution = True
+    ids = layer_call(x, keywords).get("seq_idx")
+    ids = None if ids is None else ids.to(x.device)
     fused = bias is None and activation in ("silu", "swish")
-    y = short_convolution(x, weight, documents, fused, backend)
+    if dilation == 1:
+        y = short_convolution(x, weight, ids, fused, backend)
+    else:
+        ids = None if ids is None else _phases(ids, dilation)
+        y = short_convolution(_phases(x, dilation), weight, ids, fused, backend)
+        y = y.unflatten(0, (-1, dilation)).transpose(1, 2).flatten(1, 2)[:, : x.shape[1]]
     if bias is not None:
         y = y + bias.to(y.dtype)
     if activation is not None and not fused:

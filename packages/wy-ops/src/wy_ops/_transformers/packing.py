@@ -1,131 +1,149 @@
-"""Telling every layer of a model where a packed batch's documents are.
+"""Rewriting a call so that every layer knows where the documents are.
 
-Transformers marks them with `cu_seq_lens_q`, `seq_idx` or `position_ids`. The linear layers never
-see the positions. The attention masks read nothing else, and only where there is neither a cache
-nor a padding mask. So a packed call is rewritten, once, into a form that both kinds obey.
-
-Documents are `[B, T]` ids, and a new one starts wherever the id changes.
+Each kind of layer reads its own mark. The convolution takes `seq_idx`. The rule, FlashAttention and
+Qwen4's sparse attention take `cu_seq_lens_q`, and other attention takes a mask. So the documents
+are found once, and the call is given all three in place of whatever marked them.
 """
 
-from collections.abc import Callable
+import inspect
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ops_common._checks import OFFSETS, check_shape, check_type
-from ops_common._sequences import own_offsets
+from wy_ops._transformers.documents import NO_CACHE, OFFSET_NAMES, Documents, find_documents
+from wy_ops._transformers.masks import without_ids
+from wy_ops._transformers.values import readable
 
-NO_CACHE = (
-    "a packed batch cannot have a cache, which holds one sequence for each row; "
-    "pass use_cache=False and no past_key_values"
-)
+# A call with this keyword has been rewritten. Transformers hands it down to every layer.
+READ = "wy_ops_read"
 
-_POSITIONAL = (
-    "input_ids",
-    "attention_mask",
-    "position_ids",
-    "past_key_values",
-    "inputs_embeds",
-    "use_cache",
-)
+_MARKS = ("seq_idx", *OFFSET_NAMES, "max_length_q", "max_length_k")
 
 
-def named_documents(rows: Tensor, seq_idx: Any, offsets: Any) -> Tensor | None:
-    """The documents of `rows [B, T, …]`, if either is given. Offsets run on from row to row."""
-    batch, length = rows.shape[:2]
-    if seq_idx is not None:
-        check_type("seq_idx", seq_idx, OFFSETS)
-        check_shape("seq_idx", seq_idx, "B, T", [batch, length])
-        return seq_idx.to(rows.device)
-    if offsets is None:
-        return None
-    check_type("cu_seq_lens_q", offsets, OFFSETS)
-    check_shape("cu_seq_lens_q", offsets, "N + 1", [None])
-    tokens = torch.arange(batch * length, dtype=torch.int32, device=rows.device)
-    offsets = own_offsets(offsets if offsets.is_cpu else offsets.to(rows.device), tokens[None])
-    return torch.bucketize(tokens, offsets, out_int32=True, right=True).view(batch, length)
+def cache_of(call: dict[str, Any]) -> Any:
+    for name in ("cache", "past_key_values", "cache_params"):
+        if call.get(name) is not None:
+            return call[name]
+    return None
 
 
-def _text_positions(rows: Tensor, positions: Tensor | None) -> Tensor | None:
-    """Qwen3.5 also takes three planes of image positions, with or without the text's first."""
-    if positions is not None and positions.dim() == 3:
-        positions = positions[0] if positions.shape[0] == 4 else None
-    return None if positions is None else positions.to(rows.device).expand(rows.shape[:2])
-
-
-def _restarted(rows: Tensor, positions: Tensor | None, first: Tensor) -> Tensor:
-    """`positions` with the text's counted from 0 in each document, as the attention masks need."""
-    index = torch.arange(rows.shape[1], device=rows.device).expand(rows.shape[:2])
-    text = _text_positions(rows, positions)
-    text = index if text is None else text
-    text = text - text.gather(1, (index * first).cummax(1).values)
-    if positions is None or positions.dim() == 2:
-        return text
-    return torch.cat([text[None], positions[-3:].to(text.device).expand(3, *text.shape)])
-
-
-def _any(breaks: Tensor) -> bool:
-    """Whether a call that has a cache or a padding mask to lose is packed after all."""
-    if not torch.compiler.is_compiling():
-        return bool(breaks.any())
-    torch._assert_async(
-        ~breaks.any(),
-        "under torch.compile, packing by position_ids needs use_cache=False and no attention_mask",
-    )
-    return False
-
-
-def _packed_call(call: dict[str, Any], caches_by_default: bool) -> dict[str, Any] | None:
-    """The keywords to call the model with instead, or None if the call is not packed."""
-    rows = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
-    if rows is None:
-        return None
-    documents = named_documents(rows, call.get("seq_idx"), call.get("cu_seq_lens_q"))
-    if call.get("past_key_values") is not None:
-        if documents is not None:
-            raise ValueError(NO_CACHE)
-        return None
-
-    positions, mask = call.get("position_ids"), call.get("attention_mask")
-    padding = None
-    if isinstance(mask, Tensor) and mask.dim() == 2:
-        padding, mask = mask.to(rows.device) == 0, None
+def _marked(call: dict[str, Any], documents: Documents | None) -> dict[str, Any]:
+    call = {name: value for name, value in call.items() if name not in _MARKS} | {READ: True}
     if documents is not None:
-        breaks = documents.diff() != 0
-    elif (text := _text_positions(rows, positions)) is None:
-        return None
-    else:
-        breaks = text.diff() != 1
-        if padding is not None:
-            breaks = breaks & ~(padding[:, 1:] | padding[:, :-1])
-        caches = caches_by_default if call.get("use_cache") is None else call["use_cache"]
-        if (caches or padding is not None) and not _any(breaks):
-            return None
-    if call.get("use_cache"):
+        return call | {
+            "seq_idx": documents.ids,
+            "cu_seq_lens_q": documents.offsets,
+            "attention_mask": None,
+        }
+    return call
+
+
+def _plain(call: dict[str, Any], rows: Tensor) -> dict[str, Any]:
+    call = _marked(call, None)
+    if call.get("attention_mask") is not None and rows.shape[1] > 1:
+        call["attention_mask"] = without_ids(call["attention_mask"])
+    return call
+
+
+def layer_call(rows: Tensor, call: dict[str, Any]) -> dict[str, Any]:
+    """The arguments for a linear layer, or a part of one, that is called without its model."""
+    if call.get(READ):
+        return call
+    cache = cache_of(call)
+    documents = find_documents(rows, call, cache, may_assume=cache is None)
+    return _plain(call, rows) if documents is None else _marked(call, documents)
+
+
+def _counted(first: Tensor) -> Tensor:
+    """Positions that start from 0 wherever `first [B, T]` is True."""
+    index = torch.arange(first.shape[1], device=first.device)
+    return index - (index * first).cummax(1).values
+
+
+def _mask_makers(config: Any) -> dict[str, Any]:
+    makers = sys.modules["transformers.masking_utils"].LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING
+    return {kind: makers[kind] for kind in config.layer_types if kind != "linear_attention"}
+
+
+def _takes_offsets(maker: Any) -> bool:
+    """Whether this makes the mask of Qwen4's sparse attention, which reads no positions."""
+    masking = sys.modules["transformers.masking_utils"]
+    return maker is getattr(masking, "create_compression_mask", None)
+
+
+def _obstacle(model: Any, call: dict[str, Any], batch: int) -> str | None:
+    """Why a part of this model would mix packed documents, if one would."""
+    config = model.config
+    masked = sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS
+    if config._attn_implementation not in masked._global_mapping:
+        return f"the attention {config._attn_implementation!r} has no mask function registered"
+    if call.get("is_causal") is False or getattr(config, "is_causal", True) is False:
+        return "is_causal is False"
+    if batch > 1 and any(_takes_offsets(maker) for maker in _mask_makers(config).values()):
+        return "its sparse attention separates them only in a batch of 1, so join the rows"
+    for layer in model.layers if getattr(config, "ple_layer_ids", None) else ():
+        if (
+            layer.ple is not None
+            and "kwargs" not in inspect.signature(layer.ple.forward).parameters
+        ):
+            return "its n-gram embeddings (ple_layer_ids) mix them before transformers 5.26"
+    return None
+
+
+def _attention_masks(model: Any, documents: Documents, positions: Tensor) -> dict[str, Any]:
+    # Only its first two sizes, its type and its device are read.
+    like = positions.new_empty((*positions.shape, 0), dtype=model.embed_tokens.weight.dtype)
+    masks = {"linear_attention": None}
+    for kind, maker in _mask_makers(model.config).items():
+        if _takes_offsets(maker):
+            masks[kind] = maker(model.config, like, None, cu_seq_lens_q=documents.offsets)
+        else:
+            masks[kind] = maker(model.config, like, None, None, position_ids=positions)
+    return masks
+
+
+def _caches(model: Any, call: dict[str, Any]) -> bool:
+    if model.gradient_checkpointing and model.training and torch.is_grad_enabled():
+        return False
+    return model.config.use_cache if call.get("use_cache") is None else call["use_cache"]
+
+
+def model_call(model: Any, call: dict[str, Any]) -> dict[str, Any]:
+    """The arguments for `model`, which holds the decoder layers."""
+    rows = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
+    if rows is None or call.get(READ):
+        return call
+    cache = cache_of(call)
+    uncached = cache is None and not _caches(model, call)
+    may_assume = (
+        uncached and torch.compiler.is_compiling() and not _obstacle(model, call, rows.shape[0])
+    )
+    window = getattr(model.config, "sliding_window", None)
+    documents = find_documents(rows, call, cache, window, may_assume)
+    if documents is None:
+        return _plain(call, rows)
+    if call.get("use_cache") and not uncached:
         raise ValueError(NO_CACHE)
+    if obstacle := _obstacle(model, call, rows.shape[0]):
+        raise ValueError(f"{type(model).__name__} cannot take packed documents: {obstacle}")
 
-    if padding is not None:  # It becomes documents of its own.
-        breaks = breaks | (padding[:, 1:] != padding[:, :-1])
-    first = torch.nn.functional.pad(breaks, (1, 0))
-    if documents is not None or padding is not None:
-        positions = _restarted(rows, positions, first)
-    return call | {
-        "seq_idx": first.cumsum(1, dtype=torch.int32),
+    positions, first = call.get("position_ids"), documents.first
+    if positions is None:
+        positions = _counted(first)
+    elif uncached and call.get("attention_mask") is None:
+        # In such a call transformers' masks also stop at a jump in the text's positions. They
+        # would for the document alone, so they do here.
+        text = positions[0] if positions.dim() == 3 and positions.shape[0] == 4 else positions
+        if text.dim() == 2:
+            first = first | torch.nn.functional.pad(text.to(first.device).diff() != 1, (1, 0))
+    longest = int(documents.offsets.diff().max()) if readable(first) else rows.shape[1]
+    return _marked(call, documents) | {
+        "attention_mask": _attention_masks(model, documents, _counted(first)),
         "position_ids": positions,
-        "attention_mask": mask,
         "use_cache": False,
+        "cu_seq_lens_k": documents.offsets,
+        "max_length_q": longest,
+        "max_length_k": longest,
     }
-
-
-def packing_call(model: Any) -> Callable[..., Any]:
-    """A `__call__` for the class `model`, which holds the decoder layers."""
-
-    def __call__(self: Any, *args: Any, **keywords: Any) -> Any:
-        call = dict(zip(_POSITIONAL, args, strict=False)) | keywords
-        packed = _packed_call(call, self.config.use_cache)
-        if packed is None:
-            return super(model, self).__call__(*args, **keywords)
-        return super(model, self).__call__(**packed)
-
-    return __call__

@@ -1,0 +1,149 @@
+"""Small random models for `patch_transformers`. "Stock" is transformers' own PyTorch code."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import types
+from unittest import mock
+
+import pytest
+import torch
+
+import wy_ops
+from ops_common.testing._accuracy import assert_alike, cotangent
+from wy_ops._transformers import adapters, families
+from wy_ops._transformers.tiny import VOCABULARY, tiny_model
+
+# Shorter than the convolution, and longer than a chunk.
+LENGTHS = (5, 1, 2, 37, 3)
+
+
+@pytest.fixture(scope="session")
+def transformers():
+    return importlib.import_module("transformers")
+
+
+@pytest.fixture(scope="session")
+def release(transformers):
+    return tuple(map(int, transformers.__version__.split(".")[:2]))
+
+
+@pytest.fixture(scope="session")
+def installed():
+    return {name: families.load(name) for name in families.tested_names()}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stock(installed):
+    """Where fla is installed, transformers may choose it, even for the CPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        for family in installed.values():
+            for name in (*families.FUNCTIONS, "causal_conv1d_update"):
+                patch.setattr(family.module, name, inspect.unwrap(getattr(family.module, name)))
+        yield
+
+
+@pytest.fixture(scope="session")
+def build(installed, release, device):
+    def make(name="qwen3_5", **changes):
+        if name not in installed:
+            pytest.skip(f"this release has no {name}")
+        if name.startswith("qwen4"):
+            changes = {"indexer_budget": 8} | changes  # So that its attention is sparse.
+        if name in ("qwen4_exp", "qwen4_moe") and release >= (5, 26):
+            changes = {"ple_layer_ids": [1], "eos_token_id": 0} | changes
+        torch.manual_seed(0)
+        model = tiny_model(installed[name], **changes).to(device)
+        model.generation_config.eos_token_id = None
+        return model
+
+    return make
+
+
+@pytest.fixture(scope="session", params=families.TESTED)
+def model(request, build):
+    return build(request.param)
+
+
+@pytest.fixture(scope="session")
+def qwen(build):
+    return build()
+
+
+@pytest.fixture(scope="session")
+def tokens(device):
+    def draw(*shape):
+        generator = torch.Generator().manual_seed(1)
+        return torch.randint(1, VOCABULARY, shape, generator=generator).to(device)
+
+    return draw
+
+
+@pytest.fixture(scope="session")
+def tensor(device):
+    return functools.partial(torch.tensor, device=device)
+
+
+@pytest.fixture(scope="session")
+def left_padded(tokens, device):
+    mask = (torch.arange(9) >= torch.tensor([[0], [4], [8]])).long().to(device)
+    return {"input_ids": tokens(3, 9) * mask, "attention_mask": mask}
+
+
+@pytest.fixture(scope="session")
+def packed(transformers, tokens, device):
+    collate = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=True
+    )
+    batch = collate([{"input_ids": x} for x in tokens(sum(LENGTHS)).split(LENGTHS)])
+    del batch["labels"]
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
+
+
+@contextlib.contextmanager
+def patched(backend="torch"):
+    """Yields the calls that reach each of our ops. It fails if none does."""
+
+    def spy(name):
+        return mock.patch.object(adapters, name, wraps=getattr(adapters, name))
+
+    with (
+        wy_ops.patch_transformers(backend),
+        spy("chunk_gated_delta_rule") as chunked,
+        spy("fused_recurrent_gated_delta_rule") as recurrent,
+        spy("short_convolution") as convolution,
+    ):
+        yield types.SimpleNamespace(chunked=chunked, recurrent=recurrent, convolution=convolution)
+    assert chunked.called
+    assert convolution.called
+
+
+def with_gradients(model, logits):
+    model.zero_grad()
+    logits.backward(cotangent(0, logits))
+    gradients = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+    return {"logits": logits.detach()} | gradients
+
+
+def solo(model, ids, lengths=LENGTHS):
+    return torch.cat([model(x, use_cache=False).logits for x in ids.split(lengths, 1)], 1)
+
+
+def cache_of(output):
+    return output.get("cache", output.get("past_key_values"))
+
+
+def generate(model, batch, new=5, **options):
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    return model.generate(**batch, max_new_tokens=new, do_sample=False, **options)
+
+
+def assert_same(x, expected):
+    assert_alike({"logits": x}, {"logits": expected})
+
+
+def assert_same_generation(result, expected):
+    assert torch.equal(result.sequences, expected.sequences)
+    assert_same(torch.stack(result.logits), torch.stack(expected.logits))
