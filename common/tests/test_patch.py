@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ops_common._patch import Patch
+from ops_common._patch import Patch, wrapped
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations([1, 2, 3])), ids=str)
@@ -23,3 +23,10 @@ def test_a_patch_that_fails_changes_nothing():
     with pytest.raises(TypeError):
         Patch([(owner, "x", 1), (int, "x", 1)])
     assert owner.x == 0
+
+
+def test_a_method_is_wrapped_once():
+    def doubled(method):
+        return lambda x: 2 * method(x)
+
+    assert wrapped(wrapped(abs, doubled), doubled)(-3) == 6
