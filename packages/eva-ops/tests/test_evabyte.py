@@ -66,6 +66,7 @@ class MultiByteDecodingMixin:
         return triton_eva_prep_kv_fwd(*pooling), max_new_tokens
 """,
     "modeling_evabyte": """
+import types
 import torch
 from . import eva, eva_pt_ref
 from .multibyte_decoding_evabyte import MultiByteDecodingMixin
@@ -75,16 +76,19 @@ USE_TRITON_IMPL = True
 class EvaByteModel(torch.nn.Module):
     def __init__(self):
         super().__init__()
+        self.config = types.SimpleNamespace(use_cache=True)
         self.layer = (eva if USE_TRITON_IMPL else eva_pt_ref).EvaAttention()
 
-    def _prepare_eva_generation_attn_mask_triton(self, mask, x):
+    def _prepare_eva_generation_attn_mask_triton(self, mask, x, use_cache, cache):
         return None if mask is None else ["a broken mask"] * 3
 
-    def forward(self, x, mask, use_cache):
+    def forward(self, input_ids, attention_mask, position_ids=None, past_key_values=None,
+                use_cache=None, multibyte_decoding=None):
+        x, mask = input_ids, attention_mask
         if use_cache and not USE_TRITON_IMPL:
             raise RuntimeError("the stock PyTorch path ran")
         if use_cache:
-            mask = self._prepare_eva_generation_attn_mask_triton(mask, x)
+            mask = self._prepare_eva_generation_attn_mask_triton(mask, x, True, past_key_values)
         return self.layer(x, attention_mask=mask, use_cache=use_cache)
 
 class EvaByteForCausalLM(torch.nn.Module, MultiByteDecodingMixin):
@@ -92,8 +96,8 @@ class EvaByteForCausalLM(torch.nn.Module, MultiByteDecodingMixin):
         super().__init__()
         self.model = EvaByteModel()
 
-    def forward(self, x, mask=None, use_cache=False):
-        return self.model(x, mask, use_cache)
+    def forward(self, x, mask=None, use_cache=False, **options):
+        return self.model(x, mask, use_cache=use_cache, **options)
 """,
 }
 
@@ -181,6 +185,42 @@ def test_training_is_one_fused_call(model, x, calls, backend, ids):
         got = with_gradients(model(x, doc_ids), model, x)
     assert calls == [("eva_attention", backend)]
     assert_close(got, with_gradients(expected(model, x, doc_ids), model, x))
+
+
+@pytest.mark.parametrize(
+    ("mask", "ids"),
+    [
+        (None, [1] * 5 + [2] * 15),
+        ([True] * 18 + [False] * 2, [1] * 5 + [2] * 13 + [0] * 2),
+        ([1] * 9 + [2] * 11, [1] * 9 + [2] * 11),
+    ],
+    ids=["alone", "padded", "overruled"],
+)
+def test_positions_mark_documents(model, x, mask, ids):
+    positions = torch.tensor([[*range(5), *range(7), *range(50, 58)]], device=x.device)
+    with patch_evabyte(model, backend="torch"):
+        got = model(x, mask and torch.tensor([mask], device=x.device), position_ids=positions)
+        with pytest.raises(ValueError, match=r"packed.*use_cache=False"):
+            model(x, position_ids=positions, use_cache=True)
+    assert_close([got], [expected(model, x, torch.tensor([ids], device=x.device))])
+
+
+def test_only_an_unpadded_cache_is_continued_and_by_one_byte(model, x):
+    def call(length, mask=None, **options):
+        options = {"position_ids": torch.arange(length)[None]} | options
+        return model(x[:, :length], mask, use_cache=True, past_key_values=cache, **options)
+
+    cache = SimpleNamespace(get_seq_length=lambda: 4)
+    with patch_evabyte(model):
+        assert_close([call(1)], [expected(model, x[:, :1])])
+        for options in ({"length": 2}, {"length": 1, "position_ids": None}):
+            with pytest.raises(ValueError, match="one byte at a time"):
+                call(**options)
+        cache.get_seq_length = lambda: 0
+        call(4, torch.tensor([[1, 1, 1, 0]]))
+        cache.get_seq_length = lambda: 4
+        with pytest.raises(ValueError, match="padded prompts"):
+            call(1)
 
 
 def test_dense_masks_are_obeyed(model, x, calls):

@@ -10,9 +10,9 @@ only passes `mu` and `phi` along. No state is kept between the two.
 
 import functools
 import importlib
+import inspect
 import sys
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -25,10 +25,7 @@ from eva_ops._attention import eva_attention
 from eva_ops._prep_kv import eva_prep_kv
 from ops_common._backend import Backend, choose_backend
 from ops_common._checks import IDS, check_shape, check_type
-from ops_common._patch import Patch
-
-_Method = Callable[..., Any]
-_Change = tuple[Any, str, Any]
+from ops_common._patch import Change, Method, Patch, wrapped
 
 _PADDED = (
     "attention_mask has padding, and EvaByte's own generation is wrong for padded prompts whatever "
@@ -36,11 +33,9 @@ _PADDED = (
     "padding. To score a batch, pad it on the right"
 )
 _PACKED = (
-    "attention_mask describes packed documents, which EvaByte takes only after model.train() and "
-    "with use_cache=False; for a validation loss, do that under torch.no_grad()"
+    "attention_mask or position_ids marks packed documents, which EvaByte takes only after "
+    "model.train() and with use_cache=False; for a validation loss, do that under torch.no_grad()"
 )
-
-_wrappers: weakref.WeakSet[_Method] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -91,7 +86,7 @@ def _attend(
     )
 
 
-def _fuse(original: _Method) -> _Method:
+def _fuse(original: Method) -> Method:
     """Wrap a layer's forward, so that a call with no cache and no dense masks is fused."""
 
     def forward(
@@ -114,7 +109,60 @@ def _fuse(original: _Method) -> _Method:
     return forward
 
 
-def _guard_cached_call(original: _Method) -> _Method:
+def _restarts(positions: Tensor, mask: Tensor | None) -> Tensor:
+    """Where a real token's position does not rise from that of the real token beside it."""
+    restarts = positions.diff() <= 0
+    if mask is not None:
+        restarts = restarts & (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
+    return nn.functional.pad(restarts, (1, 0))
+
+
+def _doc_ids(positions: Tensor, mask: Tensor | None, batch: int) -> Tensor:
+    """`mask`, with the documents that the positions mark in each row where it marks none."""
+    if mask is None:
+        return (_restarts(positions, None).cumsum(1) + 1).expand(batch, -1)
+    check_type("attention_mask", mask, IDS)
+    check_shape("attention_mask", mask, "B, T", [batch, positions.shape[1]])
+    ids = mask.long()
+    numbered = (_restarts(positions, ids).cumsum(1) + 1) * ids
+    return torch.where((ids > 1).any(1, keepdim=True), ids, numbered)
+
+
+def _check_step(cache: Any, length: int, positions: Tensor | None) -> None:
+    if getattr(cache, "eva_ops_padded", False):
+        raise ValueError(_PADDED)
+    if length > 1 or positions is None:
+        raise ValueError(
+            "EvaByte continues past_key_values by one byte at a time, with its position_ids: "
+            "several bytes would see each other's future. Start a new cache with the whole text"
+        )
+
+
+def _guard_forward(original: Method) -> Method:
+    """Wrap the backbone's forward, which alone sees the positions and the cache as given."""
+    signature = inspect.signature(original)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(self, *args, **kwargs)
+        call = bound.arguments
+        rows, positions, mask = map(call.get, ("input_ids", "position_ids", "attention_mask"))
+        if rows is None or call.get("multibyte_decoding") or isinstance(mask, tuple):
+            return original(self, *args, **kwargs)
+        cache = call.get("past_key_values")
+        use_cache = self.config.use_cache if call.get("use_cache") is None else call["use_cache"]
+        if self.training and not use_cache:
+            if positions is not None:
+                call["attention_mask"] = _doc_ids(positions, mask, rows.shape[0])
+        elif cache is not None and cache.get_seq_length() > 0:
+            _check_step(cache, rows.shape[1], positions)
+        elif positions is not None and _restarts(positions, mask).any():
+            raise ValueError(_PACKED)
+        return original(*bound.args, **bound.kwargs)
+
+    return forward
+
+
+def _guard_cached_call(original: Method) -> Method:
     """Wrap the method that makes the masks for every call with a cache, or in `eval()` mode."""
 
     def make_masks(self: nn.Module, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,13 +172,16 @@ def _guard_cached_call(original: _Method) -> _Method:
             real = attention_mask != 0
             if (real[..., 1:] & ~real[..., :-1]).any():
                 raise ValueError(_PADDED)
+            # The model passes its cache last. Later steps would attend to the padding in it.
+            if not real.all() and hasattr(args[-1], "get_seq_length"):
+                args[-1].eva_ops_padded = True
         # Padding on the right needs no mask, because no token sees what follows it.
         return original(self, None, *args, **kwargs)
 
     return make_masks
 
 
-def _guard_multibyte(original: _Method) -> _Method:
+def _guard_multibyte(original: Method) -> Method:
     """Wrap `multi_byte_generate`, which takes no mask at all."""
 
     def generate(
@@ -156,18 +207,9 @@ def _require(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def _replace(owner: Any, name: str, value: Any) -> _Change:
+def _replace(owner: Any, name: str, value: Any) -> Change:
     _require(owner, name)
     return owner, name, value
-
-
-def _wrapped(owner: type, name: str, wrap: Callable[[_Method], _Method]) -> _Method:
-    """That method inside `wrap`, once however often it is patched."""
-    method = _require(owner, name)
-    if method not in _wrappers:
-        method = functools.wraps(method)(wrap(method))
-        _wrappers.add(method)
-    return method
 
 
 def _classes(model: nn.Module, name: str) -> dict[type, list[nn.Module]]:
@@ -189,7 +231,7 @@ def _home(owner: type) -> ModuleType:
     return sys.modules[owner.__module__]
 
 
-def _changes(backbone: type, instances: list[nn.Module], backend: Backend) -> Iterator[_Change]:
+def _changes(backbone: type, instances: list[nn.Module], backend: Backend) -> Iterator[Change]:
     modeling = _home(backbone)
     layers = _classes(nn.ModuleList(instances), "EvaAttention")
     if not layers:
@@ -209,12 +251,13 @@ def _changes(backbone: type, instances: list[nn.Module], backend: Backend) -> It
     yield _replace(modeling, "USE_TRITON_IMPL", True)
 
     for owner, name, wrap in [
+        (backbone, "forward", _guard_forward),
         (backbone, "_prepare_eva_generation_attn_mask_triton", _guard_cached_call),
         (mixin, "multi_byte_generate", _guard_multibyte),
     ]:
-        yield owner, name, _wrapped(owner, name, wrap)
+        yield owner, name, wrapped(_require(owner, name), wrap)
 
-    fused = _wrapped(attention, "_triton_forward", _fuse)
+    fused = wrapped(_require(attention, "_triton_forward"), _fuse)
     for layer in {attention, *layers}:
         yield layer, "_triton_forward", fused
         if layer is not attention:
