@@ -40,6 +40,16 @@ def test_rejected_drafts(model, tokens, pieces, rejected):
         assert_same(feed(model, cache, ids[:, end:], [1, 29 - end]), expected[:, end:])
 
 
+def test_rejected_drafts_leave_the_ngrams(build, tokens):
+    model, ids = build("qwen4_exp", ple_layer_ids=[1], eos_token_id=0), tokens(1, 20)
+    expected = model(ids).logits[:, 9:]
+    with patched():
+        cache = recording(model, ids[:, :8])
+        feed(model, cache, ids[:, 8:12], 4)
+        cache.crop(-3)
+        assert_same(feed(model, cache, ids[:, 9:], 11), expected)
+
+
 @pytest.mark.parametrize("kept", [1, 2, 8])
 def test_whatever_states_transformers_keeps(qwen, tokens, release, kept):
     if release < (5, 25):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ops_common._patch import Patch
 from wy_ops._delta_rule import chunk_gated_delta_rule
 from wy_ops._recurrent import fused_recurrent_gated_delta_rule
 
@@ -75,14 +76,18 @@ def _to_remove(layer: Any, tokens_to_remove: int) -> int:
 
 def layer_crop(stock: Callable[..., None]) -> Callable[..., None]:
     def crop(self: Any, tokens_to_remove: int) -> None:
+        if not hasattr(self, "wy_ops_past"):
+            return stock(self, tokens_to_remove)
         if count := _to_remove(self, tokens_to_remove):
             state = self.wy_ops_past.state_after(self.wy_ops_past.tokens - count)
             if hasattr(self, "recurrent_states_history"):
                 self.recurrent_states_history[0] = [state] * count
             self.recurrent_states[0] = state
-        stock(self, tokens_to_remove)
-        if hasattr(self, "wy_ops_past"):
-            self.wy_ops_past = None
+        # Before 5.26, it trips over the states that Qwen4-Exp has in every layer and uses in some.
+        used = max((i + 1 for i, x in self.conv_states.items() if x is not None), default=0)
+        with Patch([(self, "number_of_states", used)]):
+            stock(self, tokens_to_remove)
+        self.wy_ops_past = None
 
     return crop
 
