@@ -46,18 +46,14 @@ def stock(installed):
 
 
 @pytest.fixture(scope="session")
-def build(installed, release, device):
+def build(installed, device):
     def make(name="qwen3_5", **changes):
         if name not in installed:
             pytest.skip(f"this release has no {name}")
         if name.startswith("qwen4"):
             changes = {"indexer_budget": 8} | changes  # So that its attention is sparse.
-        if name in ("qwen4_exp", "qwen4_moe") and release >= (5, 26):
-            changes = {"ple_layer_ids": [1], "eos_token_id": 0} | changes
         torch.manual_seed(0)
-        model = tiny_model(installed[name], **changes).to(device)
-        model.generation_config.eos_token_id = None
-        return model
+        return tiny_model(installed[name], **changes).to(device)
 
     return make
 

@@ -229,20 +229,27 @@ def test_hooks_outlive_the_patch(qwen, packed):
     assert torch.equal(model(**call).logits, qwen(**call).logits)
 
 
-@pytest.mark.parametrize("part", ["decoder", "linear", "forward"])
+@pytest.mark.parametrize("part", ["decoder", "decoder's forward", "linear", "forward"])
 @torch.no_grad()
 def test_a_layer_on_its_own(qwen, packed, marks, part):
     layer, x = qwen.model.layers[0], qwen.model.embed_tokens(packed["input_ids"])
 
     def run(x, **mark):
-        if part == "decoder":
-            return layer(x, None, **mark)
+        if part.startswith("decoder"):
+            return (layer if part == "decoder" else layer.forward)(x, None, **mark)
         return (layer.linear_attn if part == "linear" else layer.linear_attn.forward)(x, **mark)
 
     expected = torch.cat([run(piece) for piece in x.split(LENGTHS, 1)], 1)
     with patched():
         outputs = {name: run(x, **marks[name]) for name in MAIN_MARKS}
     assert_alike(outputs, dict.fromkeys(outputs, expected))
+
+
+@pytest.mark.usefixtures("patch")
+def test_an_attention_layer_on_its_own_needs_a_mask(qwen, packed):
+    x = qwen.model.embed_tokens(packed["input_ids"])
+    with pytest.raises(ValueError, match="needs an attention_mask that separates"):
+        qwen.model.layers[1](x, None, seq_idx=packed["seq_idx"])
 
 
 @pytest.fixture

@@ -5,22 +5,42 @@ from typing import Any
 
 from wy_ops._transformers import rollback
 from wy_ops._transformers.adapters import VISIT, Visit
+from wy_ops._transformers.documents import find_documents
 from wy_ops._transformers.masks import without_ids
 from wy_ops._transformers.packing import READ, cache_of, layer_call, model_call
 
 _Run = Callable[[dict[str, Any]], Any]
 
 _POSITIONS = "wy_ops_position_ids"
+_FLASH_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def text_model(model: Any, run: _Run, call: dict[str, Any]) -> Any:
     return run(model_call(model, call))
 
 
+def _require_separation(layer: Any, call: dict[str, Any]) -> None:
+    """Given no mask, only FlashAttention keeps documents apart, and only by these marks."""
+    rows = call["hidden_states"]
+    if "flash" in str(layer.self_attn.config._attn_implementation):
+        by_offsets = all(call.get(name) is not None for name in _FLASH_OFFSETS)
+        if by_offsets or (rows.shape[0] == 1 and call.get("position_ids") is not None):
+            return
+    if find_documents(rows, call, may_assume=False) is not None:
+        raise ValueError(
+            f"{type(layer).__name__} is called without its model, so it needs an attention_mask "
+            "that separates the packed documents"
+        )
+
+
 def decoder_layer(layer: Any, run: _Run, call: dict[str, Any]) -> Any:
-    """Called without its model, as in a pipeline, it would not show its linear layer positions."""
-    if READ not in call and hasattr(layer, "linear_attn"):
-        call = call | {_POSITIONS: call.get("position_ids")}
+    """There is something to do only if it is called without its model, as in a pipeline."""
+    if READ in call:
+        return run(call)
+    if hasattr(layer, "linear_attn"):  # It is not otherwise shown the positions.
+        return run(call | {_POSITIONS: call.get("position_ids")})
+    if call.get("attention_mask") is None:
+        _require_separation(layer, call)
     return run(call)
 
 

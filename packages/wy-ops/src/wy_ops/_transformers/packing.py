@@ -5,7 +5,6 @@ Qwen4's sparse attention take `cu_seq_lens_q`, and other attention takes a mask.
 are found once, and the call is given all three in place of whatever marked them.
 """
 
-import inspect
 import sys
 from typing import Any
 
@@ -73,6 +72,11 @@ def _takes_offsets(maker: Any) -> bool:
     return maker is getattr(masking, "create_compression_mask", None)
 
 
+def ngrams_take_documents() -> bool:
+    """Whether Qwen4's n-gram embeddings read `seq_idx`. That came with this mask, in 5.26."""
+    return hasattr(sys.modules["transformers.masking_utils"], "create_compression_mask")
+
+
 def _obstacle(model: Any, call: dict[str, Any], batch: int) -> str | None:
     """Why a part of this model would mix packed documents, if one would."""
     config = model.config
@@ -83,12 +87,8 @@ def _obstacle(model: Any, call: dict[str, Any], batch: int) -> str | None:
         return "is_causal is False"
     if batch > 1 and any(_takes_offsets(maker) for maker in _mask_makers(config).values()):
         return "its sparse attention separates them only in a batch of 1, so join the rows"
-    for layer in model.layers if getattr(config, "ple_layer_ids", None) else ():
-        if (
-            layer.ple is not None
-            and "kwargs" not in inspect.signature(layer.ple.forward).parameters
-        ):
-            return "its n-gram embeddings (ple_layer_ids) mix them before transformers 5.26"
+    if getattr(config, "ple_layer_ids", None) and not ngrams_take_documents():
+        return "its n-gram embeddings (ple_layer_ids) mix them before transformers 5.26"
     return None
 
 

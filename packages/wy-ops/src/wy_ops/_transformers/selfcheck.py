@@ -110,7 +110,7 @@ def _isolated(family: Family) -> Iterator[None]:
         stack.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity_error()
         # It would multiply in bfloat16 if the caller has lowered the matmul precision.
-        stack.callback(torch._C._set_mkldnn_enabled, torch.backends.mkldnn.enabled)
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)
         # Where fla is installed, transformers may choose it even for the CPU.
         names = [x for x in (*FUNCTIONS, "causal_conv1d_update") if hasattr(family.module, x)]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from wy_ops._transformers.families import Family
+from wy_ops._transformers.packing import ngrams_take_documents
 
 VOCABULARY = 64
 
@@ -51,6 +52,8 @@ def tiny_config(family: Family, **changes: Any) -> Any:
         layers.append("sliding_attention")
     if "num_experts" in settings:
         settings["experts_implementation"] = "eager"
+    if hasattr(kind, "ple_layer_ids") and ngrams_take_documents():
+        settings |= {"ple_layer_ids": [1], "eos_token_id": 0}
     settings |= {"layer_types": layers} | changes
     return kind(**settings, num_hidden_layers=len(settings["layer_types"]))
 
@@ -70,4 +73,6 @@ def tiny_model(family: Family, **changes: Any) -> Any:
         size = build(tiny_config(family, **changes)).num_parameters()
     if size > _MOST_PARAMETERS:
         raise RuntimeError(f"its config has sizes that are not known here: {size:,} parameters")
-    return remembering(build(tiny_config(family, **changes), dtype=torch.float32))
+    model = build(tiny_config(family, **changes), dtype=torch.float32)
+    model.generation_config.eos_token_id = None
+    return remembering(model)
