@@ -110,7 +110,9 @@ def _generation(model: Any, batch: int, sizes: Sizes) -> dict[str, float]:
     def decode() -> None:
         output = prefilled.pop()
         for _ in range(sizes.new_tokens):
-            output = model(output.logits.argmax(-1), past_key_values=output.past_key_values)
+            # Transformers 5.24 renamed it.
+            name = "cache" if "cache" in output else "past_key_values"
+            output = model(output.logits.argmax(-1), **{name: output[name]})
 
     # Every run starts anew, so that the first has warmed the attention up for all its lengths.
     decode_ms, decode_peak = _measure(decode, sizes.repeats, lambda: prefilled.append(prefill()))
