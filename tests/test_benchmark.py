@@ -1,12 +1,13 @@
 """The benchmark's arithmetic, and that its contenders compute the same thing."""
 
 import functools
+import pkgutil
 
 import pytest
 import torch
 
 from tests.benchmarks import __main__ as command
-from tests.benchmarks import changing, charts, curves, dplr, eva, measure, parallel, wy
+from tests.benchmarks import changing, charts, curves, dplr, eva, measure, parallel, schedule, wy
 from wy_ops import compat
 
 SMALL = eva.Row(1, 256, heads=2, head_size=32, window=64, chunk=2, document_ends=(5, 150, 256))
@@ -140,3 +141,12 @@ def test_a_call_at_a_changing_length_is_packed_and_trains(name, monkeypatch):
     results = measure.step(call, d_outs)
     assert results["out"].shape[changing.OPS[name][1]] == 23
     assert all(x.isfinite().all() for x in results.values())
+
+
+def test_a_worker_imports_from_a_checkout_or_a_folder(tmp_path):
+    for name, folder in ("first", "checkout/packages/a/src"), ("second", "plain"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / f"{name}.py").write_text(f"NAME = {folder!r}")
+    with schedule.start_worker([tmp_path / "checkout", tmp_path / "plain"]) as worker:
+        found = worker.map(pkgutil.resolve_name, ["first:NAME", "second:NAME"])
+    assert found == ["checkout/packages/a/src", "plain"]

@@ -7,24 +7,20 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import multiprocessing
 import random
 import resource
 import statistics
-import sys
 import time
-from collections.abc import Callable, Iterator
-from multiprocessing.pool import Pool
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 import opregistry
 from ops_common.testing._accuracy import relative_error
-from tests.benchmarks import decode, dplr, eva, measure, wy
+from tests.benchmarks import decode, dplr, eva, measure, schedule, wy
 from tests.benchmarks.rows import Call, Tensors
 
 # Each op's heads, its time axis, and its options.
@@ -136,25 +132,15 @@ def growth(name: str) -> dict[str, float]:
     return {"host growth": marks[1][0] - marks[0][0], "GPU growth": marks[1][1] - marks[0][1]}
 
 
-@contextlib.contextmanager
-def _worker(checkout: Path | None) -> Iterator[Pool]:
-    """A process that imports the ops from another checkout, or as this one does."""
-    sources = (
-        [] if checkout is None else [checkout / "common/src", *checkout.glob("packages/*/src")]
-    )
-    with mock.patch.object(sys, "path", [*map(str, sources), *sys.path]):
-        pool = multiprocessing.get_context("spawn").Pool(1)
-    with pool:
-        yield pool
-
-
 def run(baseline: Path | None) -> Report:
     """All processes compile at once. Then the versions take turns, so that they meet one host."""
-    versions = {"ours": None} | ({"baseline": baseline} if baseline else {})
+    versions = {"ours": []} | ({"baseline": [baseline]} if baseline else {})
     names, choose = [*OPS, *decode.RULES], random.Random(0)
     with contextlib.ExitStack() as stack:
         workers = {
-            (n, v): stack.enter_context(_worker(versions[v])) for n in names for v in versions
+            (n, v): stack.enter_context(schedule.start_worker(versions[v]))
+            for n in names
+            for v in versions
         }
         jobs = {key: worker.apply_async(warm_up, key[:1]) for key, worker in workers.items()}
         report: Report = {n: {v: jobs[n, v].get() for v in versions} for n in names}

@@ -2,11 +2,15 @@
 
 import contextlib
 import multiprocessing
+import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from multiprocessing.pool import AsyncResult, Pool
+from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 from tqdm import tqdm
 
@@ -21,6 +25,18 @@ class Entry(NamedTuple):
     """Whether it also gets the `curves`."""
     result: dict[str, Any]
     """To be filled."""
+
+
+_starting = threading.Lock()
+
+
+def start_worker(folders: list[Path]) -> Pool:
+    """A process that imports from these folders first. A checkout stands for its packages."""
+    paths = []
+    for folder in map(Path.resolve, folders):
+        paths += [*folder.glob("common/src"), *folder.glob("packages/*/src")] or [folder]
+    with _starting, mock.patch.object(sys, "path", [*map(str, paths), *sys.path]):
+        return multiprocessing.get_context("spawn").Pool(1)
 
 
 def _record(worker: Pool, job: AsyncResult[Any], seconds: float, result: dict[str, Any]) -> bool:
@@ -38,8 +54,7 @@ def run(entries: list[Entry], timeout: float) -> Iterator[None]:
     """Yield after each measurement. What fails or stalls gets that as its result."""
     with contextlib.ExitStack() as stack:
         caches = stack.enter_context(tempfile.TemporaryDirectory())
-        context = multiprocessing.get_context("spawn")
-        workers = [stack.enter_context(context.Pool(1)) for _ in entries]
+        workers = [stack.enter_context(start_worker([])) for _ in entries]
         pairs = list(zip(workers, entries, strict=True))
         warming = [w.apply_async(measure.warm_up, (x.row, x.contender, caches)) for w, x in pairs]
         priming = [w.apply_async(curves.prime, x[:2]) for w, x in pairs if x.swept]
