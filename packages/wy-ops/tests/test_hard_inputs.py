@@ -140,3 +140,15 @@ def test_a_growing_state_stays_finite_while_the_answer_is(rule):
 def test_a_saturated_beta_keeps_its_gradient(rule):
     example = rule.example(torch.float32, length=20).replace(use_beta_sigmoid_in_kernel=True)
     rule.check(example.replace(beta=example.arguments["beta"] + 17))
+
+
+def test_later_tokens_change_no_earlier_bit(rule, dtype):
+    arguments, others = (rule.example(dtype, seed, length=96).arguments for seed in range(2))
+    others["g"][:, ::5] = -30
+    expected = rule.call(**arguments)[0]
+    for t in 1, 20, 67:
+        names = "q", "k", "v", "g", "beta"
+        changed = {n: torch.cat([arguments[n][:, :t], others[n][:, t:]], 1) for n in names}
+        found = rule.call(**arguments | changed)[0]
+        assert torch.equal(found[:, :t], expected[:, :t])
+        assert not torch.equal(found[:, t], expected[:, t])

@@ -1,11 +1,15 @@
 """The log decay g: its three forms, its sums over tokens, and the factors that they give.
 
-G is g summed from a chunk's start, and m is half of the chunk's total. A token pair's decay
-e^(Gi − Gj) is split between its two sides, which makes every pair's score one matrix product:
+G is g summed from a chunk's start. A token pair's decay e^(Gi − Gj) is split between its two sides
+at an anchor m, which makes every pair's score one matrix product:
 
     q̃ = q e^(G − m)      ã = a e^(G − g − m)      k̃ = k e^(m − G)      b̃ = b e^(m − G)
 
-Those *centred* factors stay in range only while the total does. `halving` takes the other chunks.
+In the forward, m is the first token's G less a constant, so no later token changes how an earlier
+one rounds, and the first token's q̃ and k̃ are exact. In the backward, where later tokens matter
+anyway, m is half of the chunk's total, which leaves the most range.
+
+The factors stay in range only while the total does. `halving` takes the other chunks.
 """
 
 import triton
@@ -17,6 +21,8 @@ from ops_common._tile import Value, exp, to_bfloat16, to_type
 # The most that |G − m| is in a mild chunk of 64 tokens. It leaves the state 10^±20 of float32's
 # range. Shorter chunks get their share, since under a stronger decay the terms of dg cancel.
 MILD = tl.constexpr(40.0)
+# The most that the first token's |g| is in a mild chunk. The forward's range loses that much.
+MILD_FIRST = tl.constexpr(8.0)
 # e^g is zero from here down, and a g of −∞ would make NaN of the sums.
 LOWEST = tl.constexpr(-128.0)
 _LOGIT_BOUND = tl.constexpr(-0.6065306597126334)
@@ -48,6 +54,24 @@ def log_decay(
         if DECAY == "log" and w.dtype == tl.bfloat16:
             g = to_bfloat16(g)
     return g
+
+
+@triton.constexpr_function
+def headroom(chunk: int) -> float:
+    """The forward's constant in base 2: the chunk's share of `MILD`, as a whole number."""
+    return float(chunk * 29 // 32)
+
+
+@triton.jit
+def state_factors(
+    first: tl.tensor, total: tl.tensor, CHUNK: tl.constexpr, DECAY: tl.constexpr
+) -> Value:
+    """The forward's e^m and e^(total − m), from the `first` token's w."""
+    g = first.to(tl.float32)
+    if DECAY != "log":
+        g = activate(g, DECAY)
+    # Inside the exponents, the constant would round away the digits of a weak decay.
+    return exp(g) * 2.0 ** -headroom(CHUNK), exp(total - g) * 2.0 ** headroom(CHUNK)
 
 
 @triton.jit

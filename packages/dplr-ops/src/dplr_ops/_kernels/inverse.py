@@ -14,8 +14,24 @@ from ops_common._tile import to_bfloat16
 
 # With entries of a or b beyond this, what underflows in a float16 inverse could matter.
 LARGEST_ENTRY = tl.constexpr(40.0)
-# The verdict on a hard chunk that the Gluon twin of `levels` could not invert.
-BEYOND_FLOAT16 = tl.constexpr(2)
+# The verdicts other than 0, which is mild. The last is a hard chunk that the Gluon twin of `levels`
+# could not invert.
+SHORT_CHUNK, HARD_CHUNK, BEYOND_FLOAT16 = map(tl.constexpr, (1, 2, 3))
+
+
+@triton.jit
+def verdict(is_hard: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Among very few tokens rounding does not average out, and the hard path rounds less.
+
+    Only the backward sends a short chunk that way, or the count of tokens would change their bits.
+    """
+    return tl.where(is_hard, HARD_CHUNK, tl.where((tokens > 0) & (tokens <= 4), SHORT_CHUNK, 0))
+
+
+@triton.constexpr_function
+def least_hard(backward: bool) -> int:
+    """The least verdict that takes the hard path."""
+    return int(SHORT_CHUNK.value if backward else HARD_CHUNK.value)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from dplr_ops._kernels.inverse import (
     LARGEST_ENTRY,
     entry_sizes,
     invert,
+    least_hard,
     overflowed,
     pack_inverse,
 )
@@ -141,7 +142,7 @@ def prepare_hard(x: Operands, forward: bool) -> None:
         **x.chunks.arguments,
         **groups,
         forward=int(forward),
-        least=BEYOND_FLOAT16.value if twin else 1,
+        least=BEYOND_FLOAT16.value if twin else least_hard(not forward),
         K=x.width,
         COLUMNS=config.streamed,
         **config.options,

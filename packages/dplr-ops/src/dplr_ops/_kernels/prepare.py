@@ -2,7 +2,7 @@
 
     Aqk, Aqb = lower(q̃k̃ᵀ), lower(q̃b̃ᵀ)      Aak = strict(ãk̃ᵀ)      T = (I − strict(ãb̃ᵀ))⁻¹
 
-A chunk is hard if its decay is too strong to centre. For 16-bit types the inverse is taken in
+A chunk is hard if its decay is too strong to anchor. For 16-bit types the inverse is taken in
 float16, so a chunk is also hard if that overflows, or if a or b is so large that what underflows
 could matter. What is written for a hard chunk is meaningless, and `levels` replaces it.
 """
@@ -10,13 +10,29 @@ could matter. What is written for a hard chunk is meaningless, and `levels` repl
 import triton
 import triton.language as tl
 
-from dplr_ops._kernels.decay import MILD, log_decay, split, token_sums, wide_operand
-from dplr_ops._kernels.inverse import LARGEST_ENTRY, entry_sizes, invert, overflowed, pack_inverse
+from dplr_ops._kernels.decay import (
+    MILD,
+    MILD_FIRST,
+    headroom,
+    log_decay,
+    split,
+    token_sums,
+    wide_operand,
+)
+from dplr_ops._kernels.inverse import (
+    LARGEST_ENTRY,
+    entry_sizes,
+    invert,
+    overflowed,
+    pack_inverse,
+    verdict,
+)
 from dplr_ops._kernels.operands import Operands
-from dplr_ops._kernels.triangles import centring, lag, pinned_lag
+from dplr_ops._kernels.triangles import bit_mask, lag, ones_under, pinned_lag
+from ops_common._launch import pointer_operand
 from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
-from ops_common._tile import Value, exp, load_tile, open_rows, store_tile
+from ops_common._tile import LOG2E, Value, gather_rows, load_tile, open_rows, store_tile
 
 
 @triton.jit(do_not_specialize=["length", "heads"])
@@ -30,6 +46,7 @@ def _dplr_prepare(
     qk: Value,
     qb: Value,
     ak: Value,
+    w_rows: Value,
     totals: Value,
     hard: tl.tensor,
     scale: tl.float32,
@@ -56,7 +73,10 @@ def _dplr_prepare(
     )
     Aqk, Aqb = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     Aak, Aab, largest = Aqk, Aqb, tl.zeros([CHUNK], tl.float32)
-    upper = tl.where(pinned_lag(CHUNK) < 0, -1, 0).to(tl.int16)
+    summed = bit_mask((pinned_lag(CHUNK) + 1) * tl.arange(0, CHUNK)[None, :])
+    if INVERT:
+        first = tl.zeros([1], tl.int32) + start
+        first = gather_rows(open_rows(w_rows, batch, head), first, first < stop, K)
     for column in range(0, K, COLUMNS):
         w_tile = load_tile(w, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
         a_tile = load_tile(a, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
@@ -65,38 +85,40 @@ def _dplr_prepare(
             k_tile = load_tile(k, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
             q_tile = load_tile(q, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
         g = log_decay(w_tile, stop - start, DECAY)
-        sums = token_sums(centring(upper, start + column), split(g, DTYPE))
+        sums = token_sums(ones_under(summed, start + column), split(g, DTYPE))
         if INVERT:
             columns = column + tl.arange(0, COLUMNS)
             tl.store(totals.base + columns, tl.sum(g.to(tl.float32), 0), columns < totals.width)
-            sizes = tl.abs(sums) * (64.0 / tl.maximum(stop - start, 1))
+            sizes = tl.abs(sums) * (32.0 / tl.maximum(stop - start, 1))
             if HALF:
                 sizes = tl.maximum(sizes, entry_sizes(a_tile, b_tile) * (MILD / LARGEST_ENTRY))
             largest = tl.maximum(largest, tl.max(sizes, 1))
-        a_tile = wide_operand(a_tile * exp(sums - g), DTYPE, PRECISION)
-        b_tile = wide_operand(b_tile * exp(-sums), DTYPE, PRECISION)
+        sums = sums * LOG2E + headroom(CHUNK)
+        a_tile = wide_operand(a_tile * tl.exp2(sums - g.to(tl.float32) * LOG2E), DTYPE, PRECISION)
+        b_tile = wide_operand(b_tile * tl.exp2(-sums), DTYPE, PRECISION)
         if INVERT:
             Aab = tl.dot(a_tile, b_tile.T, Aab, input_precision=PRECISION)
         if SCORE:
-            k_tile = wide_operand(k_tile * exp(-sums), DTYPE, PRECISION)
-            q_tile = wide_operand(q_tile * tl.cast(scale, tl.float32) * exp(sums), DTYPE, PRECISION)
+            k_tile = wide_operand(k_tile * tl.exp2(-sums), DTYPE, PRECISION)
+            q_tile = wide_operand(q_tile * tl.exp2(sums), DTYPE, PRECISION)
             Aak = tl.dot(a_tile, k_tile.T, Aak, input_precision=PRECISION)
             Aqk = tl.dot(q_tile, k_tile.T, Aqk, input_precision=PRECISION)
             Aqb = tl.dot(q_tile, b_tile.T, Aqb, input_precision=PRECISION)
 
     if SCORE:
-        apart = lag(CHUNK)
+        apart, scale = lag(CHUNK), tl.cast(scale, tl.float32)
+        Aqk, Aqb = Aqk * scale, Aqb * scale
         store_tile(open_rows(qk, batch, head), start, stop, tl.where(apart >= 0, Aqk, 0.0))
         store_tile(open_rows(qb, batch, head), start, stop, tl.where(apart >= 0, Aqb, 0.0))
         store_tile(open_rows(ak, batch, head), start, stop, tl.where(apart > 0, Aak, 0.0))
     if INVERT:
-        # Among very few tokens rounding does not average out, and `levels` rounds less.
-        is_hard = (tl.max(largest) > MILD) | ((start < stop) & (stop - start <= 4))
+        first = log_decay(first, stop - start, DECAY).to(tl.float32)
+        is_hard = (tl.max(largest) > MILD) | (tl.max(tl.abs(first)) > MILD_FIRST)
         if not is_hard:
             inverse = invert(Aab, "fp16" if HALF else PRECISION)
             store_tile(open_rows(inverses, batch, head), start, stop, pack_inverse(inverse, DTYPE))
             is_hard = overflowed(inverse)
-        tl.store(hard + tl.program_id(0), is_hard)
+        tl.store(hard + tl.program_id(0), verdict(is_hard, stop - start))
 
 
 def prepare(x: Operands, forward: bool) -> None:
@@ -110,6 +132,7 @@ def prepare(x: Operands, forward: bool) -> None:
         (x.items,),
         **x.factors(config.pointers(config.stages == 1), config.streamed),
         **x.matrices(config),
+        w_rows=pointer_operand(x.w),
         **x.shared,
         **x.chunks.arguments,
         K=x.width,

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dplr_ops._kernels.inverse import least_hard
 from dplr_ops._kernels.operands import Direction, Operands, Scanned
 from dplr_ops._kernels.steps import Scan, fused_step, stored_step
 from dplr_ops._kernels.triangles import bit_mask, lag, pinned_lag
@@ -36,8 +37,10 @@ def _end_of_run(
     """The first step from `done` whose chunk is of the other kind, looking 128 ahead."""
     ahead = done + tl.arange(0, 128)
     index = steps - 1 - ahead if REVERSE else ahead
-    hard = tl.load(flags + index * heads, mask=ahead < steps, other=1 - HARD)
-    return tl.min(tl.where(tl.minimum(hard, 1) == HARD, done + 128, ahead))
+    hard = tl.load(
+        flags + index * heads, mask=ahead < steps, other=(1 - HARD) * least_hard(REVERSE)
+    )
+    return tl.min(tl.where((hard >= least_hard(REVERSE)) == HARD, done + 128, ahead))
 
 
 @triton.jit
@@ -72,6 +75,7 @@ def _dplr_scan(
     qk: Value,
     qb: Value,
     ak: Value,
+    w_rows: Value,
     totals: Value,
     hard: tl.tensor,
     scale: tl.float32,
@@ -124,6 +128,7 @@ def _dplr_scan(
         open_rows(qk, batch, head),
         open_rows(qb, batch, head),
         open_rows(ak, batch, head),
+        open_rows(w_rows, batch, head),
         totals,
         tl.cast(scale, tl.float32),
         segment,
@@ -171,6 +176,7 @@ def _launch(x: Operands, way: Direction, segments: int, identity: bool, outputs:
         **x.factors(config),
         v=x.tokens(way.values, config, values),
         **x.matrices(config),
+        w_rows=pointer_operand(x.w),
         given=state_operand(way.given),
         carried=pointer_operand(way.carried),
         maps=pointer_operand(x.kept.maps) if identity else None,

@@ -1,8 +1,8 @@
 """One chunk of a scan. With Ŝ = e^m S,
 
-    U = T(ãŜ + Aak V)      O = q̃Ŝ + Aqk V + Aqb U      S' = e^m (Ŝ + k̃ᵀV + b̃ᵀU)
+    U = T(ãŜ + Aak V)      O = q̃Ŝ + Aqk V + Aqb U      S' = e^(G_end − m) (Ŝ + k̃ᵀV + b̃ᵀU)
 
-Backwards, H is the gradient of S', and Ĥ = e^m H:
+Backwards, m is G_end / 2, H is the gradient of S', and Ĥ = e^m H:
 
     Z = Tᵀ(b̃Ĥ + Aqbᵀ dO)      dV = k̃Ĥ + Aqkᵀ dO + Aakᵀ Z      dS = e^m (Ĥ + q̃ᵀdO + ãᵀZ)
 
@@ -14,15 +14,22 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from dplr_ops._kernels.decay import load_totals, log_decay, split, token_sums
-from dplr_ops._kernels.triangles import centring, masked
+from dplr_ops._kernels.decay import (
+    headroom,
+    load_totals,
+    log_decay,
+    split,
+    state_factors,
+    token_sums,
+)
+from dplr_ops._kernels.triangles import centring, masked, ones_under
 from ops_common._recurrence.ends import Block
 from ops_common._recurrence.segments import Segment
-from ops_common._tile import Value, exp, load_tile, open_rows, store_tile, to_type
+from ops_common._tile import LOG2E, Value, exp, load_row, load_tile, open_rows, store_tile, to_type
 
 
 class Scan(NamedTuple):
-    """What a program's steps share. The first ten are opened rows."""
+    """What a program's steps share. The first eleven are opened rows."""
 
     q: Value
     k: Value
@@ -34,6 +41,8 @@ class Scan(NamedTuple):
     qk: Value
     qb: Value
     ak: Value
+    w_rows: Value
+    """w again, by pointer, for single rows."""
     totals: Value
     scale: tl.tensor
     segment: Segment
@@ -91,15 +100,24 @@ def fused_step(
     slot, start, stop = _chunk(x, step, REVERSE)
     v = load_tile(x.v, start, stop, CHUNK, state.shape[1], CLEAR=False, column=x.block.row)
     _keep_state(states, x, slot, state)
-    half = exp(0.5 * load_totals(open_rows(x.totals, slot, x.block.head), 0, K))[:, None]
+    total = load_totals(open_rows(x.totals, slot, x.block.head), 0, K)
     g = log_decay(load_tile(x.w, start, stop, CHUNK, K, CLEAR=False), stop - start, DECAY)
-    state *= half
+    if REVERSE:
+        entering, leaving = exp(0.5 * total), exp(0.5 * total)
+        sums = token_sums(centring(strict, start), split(g, v.dtype)) * LOG2E
+    else:
+        entering, leaving = state_factors(load_row(x.w_rows, start, K), total, CHUNK, DECAY)
+        summed = x.triangle & tl.where(tl.arange(0, CHUNK) > 0, -1, 0).to(tl.int16)[None, :]
+        sums = token_sums(ones_under(summed, start), split(g, v.dtype)) * LOG2E + headroom(CHUNK)
+    state *= entering[:, None]
     rounded = state.to(tl.bfloat16)
-    sums = token_sums(centring(strict if REVERSE else ~x.triangle, start), split(g, v.dtype))
-    k = (load_tile(x.k, start, stop, CHUNK, K, CLEAR=False) * exp(-sums)).to(tl.bfloat16)
-    b = (load_tile(x.b, start, stop, CHUNK, K, CLEAR=False) * exp(-sums)).to(tl.bfloat16)
-    q = (load_tile(x.q, start, stop, CHUNK, K, CLEAR=False) * x.scale * exp(sums)).to(tl.bfloat16)
-    a = (load_tile(x.a, start, stop, CHUNK, K, CLEAR=False) * exp(sums - g)).to(tl.bfloat16)
+    k = (load_tile(x.k, start, stop, CHUNK, K, CLEAR=False) * tl.exp2(-sums)).to(tl.bfloat16)
+    b = (load_tile(x.b, start, stop, CHUNK, K, CLEAR=False) * tl.exp2(-sums)).to(tl.bfloat16)
+    # The forward scales its output instead, which keeps the first token's q̃ exact.
+    q = load_tile(x.q, start, stop, CHUNK, K, CLEAR=False) * tl.exp2(sums)
+    q = (q * x.scale if REVERSE else q).to(tl.bfloat16)
+    a = load_tile(x.a, start, stop, CHUNK, K, CLEAR=False)
+    a = (a * tl.exp2(sums - g.to(tl.float32) * LOG2E)).to(tl.bfloat16)
     if REVERSE:
         q, k, a, b = k, q, b, a
 
@@ -113,8 +131,9 @@ def fused_step(
     if out is not None:
         o = tl.dot(q, rounded)
         o = tl.dot(_scores(q, k, x.triangle), v, o)
-        _write(out, x, start, tl.dot(_scores(q, b, strict if REVERSE else x.triangle), u, o))
-    return tl.dot(b.T, u, state) * half
+        o = tl.dot(_scores(q, b, strict if REVERSE else x.triangle), u, o)
+        _write(out, x, start, o if REVERSE else o * x.scale)
+    return tl.dot(b.T, u, state) * leaving[:, None]
 
 
 @triton.jit
@@ -147,7 +166,7 @@ def stored_step(
     PRECISION: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> tl.tensor:
-    """Any chunk, from its stored scores. Rows decay from its start or to its end, with no centring.
+    """Any chunk, from its stored scores. Rows decay from its start or to its end, with no anchor.
 
     Everything is transposed, so that eight warps can share the `[V, K]` state and repeat no work.
     `before` has ones in the strict lower triangle.

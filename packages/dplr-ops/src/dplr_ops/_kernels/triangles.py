@@ -33,10 +33,16 @@ def masked(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def centring(upper: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """The weights that sum g to G − m: −½ under the strict `upper` triangle's mask, and else ½.
+    """The weights of the backward's G − m: −½ under the strict `upper` triangle's mask, else ½.
 
     For Hopper, ptxas may give away the registers of a left operand that a loop never changes. So
     the weights take in the sign of the loop's `token`, which the compiler cannot know to be 0.
     """
     half = (0x3F00 | token >> 31).to(tl.int16)
     return (upper & -0x8000 | half).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def ones_under(mask: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """Weights of 1 under a `bit_mask`. It takes a `token` for the reason that `centring` gives."""
+    return (mask & (0x3F80 | token >> 31).to(tl.int16)).to(tl.bfloat16, bitcast=True)

@@ -57,15 +57,15 @@ def _sums(weights: Value, tile: Value, earlier: Value) -> Value:
 
 @gluon.jit
 def decay_sums(
-    tile: Value, tokens: gl.tensor, share: gl.tensor, triangles: Value, DECAY: gl.constexpr
+    tile: Value, tokens: gl.tensor, shares: Value, triangles: Value, DECAY: gl.constexpr
 ) -> Value:
-    """g, and for each triangle of ones its sum over those tokens less a `share` of the total.
+    """g, and its sums over tokens, each weighted by one of the `triangles` less its share.
 
     The tile is overwritten, and the warps must meet before it is written again.
     """
     weights: Value = ()
     for i in gl.static_range(len(triangles)):
-        weights += (left_operand(triangles[i] - share.to(gl.bfloat16), tile),)
+        weights += (left_operand(triangles[i] - shares[i].to(gl.bfloat16), tile),)
     g = tile.load(SQUARE).to(gl.float32)
     if DECAY == "log":
         sums = _sums(weights, tile, None)

@@ -12,7 +12,7 @@ from dplr_ops._kernels.halving import ones_where, own_items
 from dplr_ops._kernels.hopper.decay import log_decay, publish_parts
 from dplr_ops._kernels.hopper.halving import LEVELS, decayed_factors, partings, turn
 from dplr_ops._kernels.hopper.inverse import largest, store_inverse
-from dplr_ops._kernels.inverse import BEYOND_FLOAT16, LARGEST_ENTRY
+from dplr_ops._kernels.inverse import BEYOND_FLOAT16, LARGEST_ENTRY, least_hard
 from dplr_ops._kernels.operands import Operands
 from ops_common._gluon import ROWS as CHUNK
 from ops_common._gluon import (
@@ -89,14 +89,15 @@ def _dplr_levels(
     DECAY: gl.constexpr,
 ) -> None:
     lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
-    first, end = own_items(hard, items, group, lanes, 1)
+    least = gl.where(forward != 0, least_hard(False), least_hard(True))
+    first, end = own_items(hard, items, group, lanes, least)
     sources, targets, full = (w, q, k, a, b), (qk, qb, ak), make_barriers(1, 1).index(0)
     tiles: Value = ()
     for _ in gl.static_range(len(sources)):
         tiles += (allocate(gl.bfloat16),)
     done = 0
     for item in tl.range(first, end, disable_licm=True):
-        if gl.load(hard + item) != 0:
+        if gl.load(hard + item) >= least:
             batch, start, stop = chunk_at(item // heads, table, length, CHUNK)
             head = item % heads
             mbarrier.expect(full, len(sources) * w.block_type.nbytes)

@@ -4,10 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
 
-from dplr_ops._kernels.decay import MILD
+from dplr_ops._kernels.decay import MILD, MILD_FIRST, headroom
 from dplr_ops._kernels.hopper.decay import decay_sums
 from dplr_ops._kernels.hopper.inverse import largest, store_inverse
-from dplr_ops._kernels.inverse import LARGEST_ENTRY
+from dplr_ops._kernels.inverse import LARGEST_ENTRY, verdict
 from dplr_ops._kernels.operands import Operands
 from ops_common._gluon import ROWS as CHUNK
 from ops_common._gluon import (
@@ -49,26 +49,30 @@ def _dplr_prepare(
     copy_in(b, full, b_tile, batch, head, start, stop)
     mbarrier.wait(full, 0)
 
-    g, sums = decay_sums(w_tile, stop - start, gl.to_tensor(0.5), (constant("ge", 1.0),), DECAY)
-    sums = sums[0]
+    first = gl.arange(0, CHUNK, ROW) == 0
     i, j = gl.arange(0, CHUNK, ROW)[:, None], gl.arange(0, CHUNK, COLUMN)[None, :]
+    # Sums start at the second token. The first row's would be empty, so it takes the total.
+    weights = constant("ge", 1.0) + gl.where(i == 0, 1.0, 0.0).to(gl.bfloat16)
+    g, sums = decay_sums(w_tile, stop - start, (gl.where(j == 0, 1.0, 0.0),), (weights,), DECAY)
+    sums = sums[0]
     row = totals + item.to(gl.int64) * key + j + 0 * i
-    gl.store(row, 2 * sums, mask=(i == CHUNK - 1) & (j < key))
+    gl.store(row, sums, mask=(i == 0) & (j < key))
     readers, writers = a_tile.load(SQUARE).to(gl.float32), b_tile.load(SQUARE).to(gl.float32)
+    half_total = largest(sums) * (32.0 / gl.maximum(stop - start, 1))
     sizes = gl.maximum(
-        largest(sums) * (64.0 / gl.maximum(stop - start, 1)),
+        gl.where(first, gl.maximum(half_total, largest(g) * (MILD / MILD_FIRST)), 0.0),
         gl.maximum(largest(readers), largest(writers)) * (MILD / LARGEST_ENTRY),
     )
-    sums *= LOG2E
+    sums = sums * gl.where(i == 0, 0.0, LOG2E) + headroom(CHUNK)
     left = left_operand(readers * gl.exp2(sums - g * LOG2E), b_tile)
     publish(b_tile, writers * gl.exp2(-sums))
     pairs, left = warpgroup_mma_wait(0, [multiply(left, turned(b_tile)), left])
     b_tile._keep_alive()
 
-    is_hard = (gl.max(sizes, 0) > MILD) | ((start < stop) & (stop - start <= 4))
+    is_hard = gl.max(sizes, 0) > MILD
     if not is_hard:
         is_hard = store_inverse(pairs, inverses, a_tile, (batch, head, start, stop))
-    gl.store(hard + item, is_hard)
+    gl.store(hard + item, verdict(is_hard, stop - start))
 
 
 def prepare(x: Operands) -> None:

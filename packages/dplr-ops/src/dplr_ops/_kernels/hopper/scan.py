@@ -8,8 +8,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from dplr_ops._kernels.hopper.steps import TILES, Chunk, V, finish_step, start_step
+from dplr_ops._kernels.inverse import least_hard
 from dplr_ops._kernels.operands import Direction, Operands
 from ops_common._gluon import ROWS, TILE, copy_in, make_barriers, source
+from ops_common._launch import pointer_operand
 from ops_common._launcher import launch
 from ops_common._recurrence.ends import Block, is_idle, own_block
 from ops_common._recurrence.hopper.ends import first_state, leave_state
@@ -18,7 +20,7 @@ from ops_common._recurrence.segments import SIZES, Segment, segment_at
 from ops_common._recurrence.states import state_operand
 from ops_common._releases import thread_barrier
 from ops_common._sizes import cdiv
-from ops_common._tile import Value
+from ops_common._tile import Value, open_rows
 
 
 @gluon.jit
@@ -36,9 +38,9 @@ def _request(
     step: gl.tensor,
     REVERSE: gl.constexpr,
 ) -> Value:
-    """Start loading a step's tiles, and return whether its chunk is hard, and its total decay."""
+    """Start loading a step's tiles, and return its chunk's verdict, total decay and first w."""
     tiles, barriers = ring
-    hard, totals, heads, key = verdicts
+    hard, totals, w_rows, heads, key = verdicts
     index, full = _index(segment, step, REVERSE), barriers.index(step & 1)
     start, item = segment.start + index * ROWS, (segment.slot + index) * heads + block.head
     wanted = (index >= 0) & (start < segment.stop)
@@ -49,7 +51,13 @@ def _request(
             copy_in(sources[i], full, tile, segment.batch, block.head, start, segment.stop, column)
     channels = gl.arange(0, ROWS, ROW)
     total = gl.load(totals + item.to(gl.int64) * key + channels, wanted & (channels < key), 0.0)
-    return gl.load(hard + item, wanted, 0), total
+    first_w = total
+    if not REVERSE:
+        rows = open_rows(w_rows, segment.batch, block.head)
+        first_w = gl.load(
+            rows.base + start * rows.stride + channels, wanted & (channels < key), 0.0
+        )
+    return gl.load(hard + item, wanted, 0), total, first_w
 
 
 @gluon.jit(do_not_specialize=[*SIZES, "blocks", "key"])
@@ -85,6 +93,7 @@ def _dplr_scan(
     blocks: gl.tensor,
     height: gl.tensor,
     key: gl.tensor,
+    w_rows: Value,
     CHUNK: gl.constexpr,
     DECAY: gl.constexpr,
     REVERSE: gl.constexpr,
@@ -101,24 +110,25 @@ def _dplr_scan(
     tiles = gl.allocate_shared_memory(gl.bfloat16, [2 * TILES, CHUNK, CHUNK], TILE)
     barriers = make_barriers(3, 1)
     ring, scored, ends = (tiles, barriers), barriers.index(2), (given, carried, wanted, maps)
-    verdicts, hard_steps = (hard, totals, heads, key), 0
-    flag, total = _request(sources, ring, verdicts, segment, block, hard_steps, REVERSE)
+    verdicts, hard_steps = (hard, totals, w_rows, heads, key), 0
+    flag, total, first_w = _request(sources, ring, verdicts, segment, block, hard_steps, REVERSE)
     state = first_state(ends, segment, block, 64, MAPPING, REVERSE)
 
     for step in tl.range(gl.cdiv(segment.stop - segment.start, CHUNK), disable_licm=True):
         index, first = _index(segment, step, REVERSE), (step & 1) * TILES
         x = Chunk(
             segment.batch, block.head, block.row, segment.slot + index,
-            segment.start + index * CHUNK, segment.stop, tiles, first, flag != 0, total,
+            segment.start + index * CHUNK, segment.stop, tiles, first,
+            flag >= least_hard(REVERSE), total, first_w,
         )  # fmt: skip
         mbarrier.wait(barriers.index(step & 1), step >> 1 & 1)
         left = start_step(x, ((ak, qb, qk), scored), scale, not MAPPING, DECAY, REVERSE)
         # By now the last step's stores have read the other tiles.
         tma.store_wait(0)
         thread_barrier()
-        flag, total = _request(sources, ring, verdicts, segment, block, step + 1, REVERSE)
-        outputs = out, states, updates
-        state = finish_step(state, x, left, (scored, hard_steps & 1), outputs, key, REVERSE)
+        flag, total, first_w = _request(sources, ring, verdicts, segment, block, step + 1, REVERSE)
+        stored, outputs = (scored, hard_steps & 1), (out, states, updates)
+        state = finish_step(state, x, left, stored, outputs, key, scale, DECAY, REVERSE)
         hard_steps += x.hard.to(gl.int32)
     leave_state(state, ends, segment, block, MAPPING, REVERSE)
     tma.store_wait(0)
@@ -145,6 +155,7 @@ def scan(x: Operands, way: Direction, segments: int, identity: bool, outputs: li
         blocks=blocks,
         height=x.value,
         key=x.key,
+        w_rows=pointer_operand(x.w),
         DECAY=x.shared["DECAY"],
         REVERSE=way.reverse,
         **x.segment_arguments,

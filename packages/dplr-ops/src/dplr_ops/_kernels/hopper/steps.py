@@ -9,7 +9,7 @@ Two programs share a processor only if all is done within the chunk's seven tile
     T       takes a hard chunk's Aqb, then U
     Q       takes a hard chunk's Aqk or a mild one's S, then O
 
-A hard chunk is not centred, which changes only the sums' weights and the state's two factors.
+A hard chunk has no anchor, which changes only the sums' weights and some factors.
 """
 
 from typing import NamedTuple
@@ -23,9 +23,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from dplr_ops._kernels.decay import headroom, state_factors
 from dplr_ops._kernels.hopper.decay import decay_sums, floored
-from ops_common._gluon import copy_in, copy_out, left_operand, multiply, publish, turned
-from ops_common._recurrence.hopper.squares import SQUARE, constant, masked
+from ops_common._gluon import ROWS, copy_in, copy_out, left_operand, multiply, publish, turned
+from ops_common._recurrence.hopper.squares import COLUMN, SQUARE, constant, masked
 from ops_common._releases import thread_barrier
 from ops_common._tile import LOG2E, Value, exp
 
@@ -47,6 +48,8 @@ class Chunk(NamedTuple):
     hard: gl.tensor
     total: gl.tensor
     """Its whole log decay, by row of the state."""
+    first_w: gl.tensor
+    """Its first token's w, likewise. Only the forward has it."""
 
 
 @gluon.jit
@@ -94,9 +97,20 @@ def start_step(
         copy_in(sources[2], full, _tile(x, Q), x.batch, x.head, x.start, x.stop)
 
     triangles = constant("gt", 1.0), constant("lt", 1.0)
-    g, sums = decay_sums(w, x.stop - x.start, gl.where(x.hard, 0.0, 0.5), triangles, DECAY)
-    before, after = exp(sums[0]), exp(sums[1])
-    through = gl.exp2((sums[0] + g) * LOG2E) * scale
+    if REVERSE:
+        share = gl.where(x.hard, 0.0, 0.5)
+        g, sums = decay_sums(w, x.stop - x.start, (share, share), triangles, DECAY)
+        before, after = exp(sums[0]), exp(sums[1])
+        through = gl.exp2((sums[0] + g) * LOG2E) * scale
+    else:
+        # In a mild chunk the sums are G − g − G₀ and G₀ − G, where G₀ is the first token's.
+        mild, first = gl.where(x.hard, 0.0, 1.0), gl.arange(0, ROWS, COLUMN)[None, :] == 0
+        shares = gl.where(first, mild, 0.0), gl.where(first, 0.0, mild)
+        g, sums = decay_sums(w, x.stop - x.start, shares, triangles, DECAY)
+        exponent = sums[0] * LOG2E + mild * headroom(ROWS)
+        before, after = gl.exp2(exponent), gl.exp2(sums[1] * LOG2E - mild * headroom(ROWS))
+        # Stored scores hold the scale. A mild chunk's output gets it last, as in `fused_step`.
+        through = gl.exp2(exponent + g * LOG2E) * gl.where(x.hard, scale, 1.0)
     k, b = _matrix(x, K, False), _matrix(x, B, False)
     _tile(x, K).store((k * (through if REVERSE else after)).to(gl.bfloat16))
     _tile(x, B).store((b * (before if REVERSE else after)).to(gl.bfloat16))
@@ -143,6 +157,8 @@ def finish_step(
     stored: Value,
     outputs: Value,
     key: gl.tensor,
+    scale: gl.tensor,
+    DECAY: gl.constexpr,
     REVERSE: gl.constexpr,
 ) -> gl.tensor:
     """From what `start_step` left, once the warps have met."""
@@ -152,8 +168,13 @@ def finish_step(
     kept = _tile(x, gl.where(x.hard, W, Q))
     if states is not None:
         kept.store(state.to(gl.bfloat16))
-    half = exp(gl.where(x.hard, 0.0, 0.5 * x.total))
-    state *= half[:, None]
+    if REVERSE:
+        entering = exp(gl.where(x.hard, 0.0, 0.5 * x.total))
+        leaving = entering
+    else:
+        entering, leaving = state_factors(x.first_w, x.total, ROWS, DECAY)
+        entering, leaving = gl.where(x.hard, 1.0, entering), gl.where(x.hard, 1.0, leaving)
+    state *= entering[:, None]
     publish(centred, state)
     if states is not None:
         copy_out(states, kept, x.slot, x.head, 0, key, x.column)
@@ -176,6 +197,7 @@ def finish_step(
         reading = warpgroup_mma(qb, u, reading, is_async=True)
     writing = warpgroup_mma(turned(_tile(x, B)), u, writing, is_async=True)
     if out is not None:
-        publish(_tile(x, Q), warpgroup_mma_wait(1, [reading, q, qk, qb])[0])
+        o = warpgroup_mma_wait(1, [reading, q, qk, qb])[0]
+        publish(_tile(x, Q), o if REVERSE else o * gl.where(x.hard, 1.0, scale))
         copy_out(out, _tile(x, Q), x.batch, x.head, x.start, x.stop, x.column)
-    return warpgroup_mma_wait(0, [writing]) * half[:, None]
+    return warpgroup_mma_wait(0, [writing]) * leaving[:, None]
