@@ -11,6 +11,8 @@ from torch import Tensor
 from ops_common._plans import is_tensor
 
 MAX_HEAD_SIZE = 256
+# The delta rules hold whole keys on chip, but take their values a tile at a time.
+MAX_VALUE_SIZE = 512
 
 # Positions are 32-bit in the kernels, and a position plus a window must fit too.
 MAX_LENGTH = 2**30 - 1
@@ -74,11 +76,9 @@ def check_length(name: str, length: int) -> None:
         raise ValueError(f"{name} must have a length of at most {MAX_LENGTH}, got {length}")
 
 
-def check_head_size(name: str, x: Tensor) -> None:
-    if not 1 <= x.shape[-1] <= MAX_HEAD_SIZE:
-        raise ValueError(
-            f"{name} must have a head size from 1 to {MAX_HEAD_SIZE}, got {x.shape[-1]}"
-        )
+def check_head_size(name: str, x: Tensor, most: int = MAX_HEAD_SIZE) -> None:
+    if not 1 <= x.shape[-1] <= most:
+        raise ValueError(f"{name} must have a head size from 1 to {most}, got {x.shape[-1]}")
 
 
 def resolve_scale(name: str, scale: Any, head_size: int) -> float:

@@ -14,6 +14,7 @@ from dplr_ops import compat
         ({"w": (1, 100, 2)}, ValueError, r"w must have shape \[B, T, H, K\] = \[1, 100, 2, 32\]"),
         ({"a": (1, 100, 2, 16)}, ValueError, r"a must .* got \[1, 100, 2, 16\]"),
         ({"v": (1, 100, 4, 16)}, ValueError, r"v must .* \[B, T, H, V\] = \[1, 100, 2, \*\]"),
+        ({"v": (1, 100, 2, 513)}, ValueError, "v must have a head size from 1 to 512, got 513"),
         ({"initial_state": (1, 2, 16, 32)}, ValueError, r"\[N, H, K, V\] = \[1, 2, 32, 16\]"),
         ({"state_v_first": True}, ValueError, r"\[N, H, V, K\] = \[1, 2, 16, 32\]"),
         ({"cu_seqlens": torch.tensor([0, 5, 100])}, ValueError, r"initial_state .* = \[2, 2, "),

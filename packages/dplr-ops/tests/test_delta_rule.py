@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ops_common.testing import assert_accurate
 from ops_common.testing._accuracy import cotangent, measure, require
+from ops_common.testing._op import Op
 
 
 def test_two_tokens_by_hand(rule):
@@ -104,3 +105,10 @@ def test_any_packing_and_decay(rule, lengths, spare, sizes, strength, seed):
     example = rule.example(seed=seed, length=sum(lengths) + spare, key=sizes[0], value=sizes[1])
     example = example.replace(gk=-strength * example.arguments["q"].flip(1).sigmoid())
     rule.check(rule.packed(example, 0, *torch.tensor(lengths).cumsum(0).tolist()))
+
+
+@pytest.mark.parametrize("name", ["chunk_dplr_delta_rule", "fused_recurrent_rwkv7"])
+@pytest.mark.parametrize(("key", "value"), [(256, 512), (64, 300)])
+def test_values_of_up_to_512(backend, device, name, key, value):
+    op = Op(name, backend, device, torch.bfloat16)
+    op.check(op.example(length=36 if name.startswith("chunk") else 5, key=key, value=value))

@@ -11,6 +11,7 @@ from wy_ops import compat
     [
         ({"v": (1, 100, 3, 32)}, ValueError, "v's heads must be a multiple of k's 2, got 3"),
         ({"v": (1, 100, 1, 32)}, ValueError, "v's heads must be a multiple of k's 2, got 1"),
+        ({"v": (1, 100, 4, 513)}, ValueError, "v must have a head size from 1 to 512, got 513"),
         ({"k": (1, 100, 1, 32)}, ValueError, r"k must .* \[1, 100, 2, 32\], got \[1, 100, 1, 32\]"),
         ({"g": (1, 100, 2)}, ValueError, r"g must have shape \[B, T, HV\] = \[1, 100, 4\]"),
         ({"initial_state": (1, 4, 16, 32)}, ValueError, r"\[N, HV, K, V\] = \[1, 4, 32, 16\]"),

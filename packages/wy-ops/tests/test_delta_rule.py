@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from ops_common.testing import Example, assert_accurate
 from ops_common.testing._accuracy import cotangent, measure, require
+from ops_common.testing._op import Op
 
 
 def unit_keys(example):
@@ -158,3 +159,11 @@ def test_any_packing_and_gates(rule, lengths, spare, group, sizes, decay, streng
     g, beta = example.arguments["g"], example.arguments["beta"]
     example = example.replace(g=g * decay, beta=beta * strength)
     rule.check(rule.packed(example, 0, *torch.tensor(lengths).cumsum(0).tolist()))
+
+
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"])
+@pytest.mark.parametrize(("key", "value"), [(256, 512), (128, 300)])
+def test_values_of_up_to_512(backend, device, name, key, value):
+    """Keys of 256 with values of 512 are the default of fla's layer."""
+    op = Op(name, backend, device, torch.bfloat16)
+    op.check(op.example(length=36 if name.startswith("chunk") else 5, key=key, value=value))

@@ -113,3 +113,12 @@ def test_compat_compiles_once_for_each_width_of_its_matrices():
         k, g = torch.zeros(1, 1, length, 16), torch.zeros(1, 1, length)
         assert function(k, k + 1, g, g + 1, None, None)[1].eq(1).all()
     assert counter.frame_count == 1
+
+
+def test_values_of_up_to_512(prepare):
+    example = prepare.example(length=70, key=256, value=512)
+    prepare.check(example)
+    rows = [*example.floats.values(), None, None, False]
+    found = compat.fwd_prepare_wy_repr(*rows, backend=prepare.backend)[:2]
+    expected = prepare.reference(*(x.double() for x in rows[:4]))
+    assert all(relative_error(*pair) < 6e-3 for pair in zip(found, expected, strict=True))

@@ -7,6 +7,8 @@ from typing import Any, Literal, get_args
 from dplr_ops._problem import DeltaRule
 from ops_common._checks import (
     FLOAT,
+    MAX_HEAD_SIZE,
+    MAX_VALUE_SIZE,
     check_flag,
     check_head_size,
     check_integer,
@@ -32,7 +34,7 @@ def check_rows(rows: Mapping[str, Any], axes: str = "B, T, H") -> None:
         if name == "v":
             sizes[3] = None
         check_shape(name, x, f"{axes}, {'V' if name == 'v' else 'K'}", sizes)
-        check_head_size(name, x)
+        check_head_size(name, x, MAX_VALUE_SIZE if name == "v" else MAX_HEAD_SIZE)
     check_length("v", first.shape[axes.split(", ").index("T")])
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ops_common._checks import (
     FLOAT,
+    MAX_VALUE_SIZE,
     check_flag,
     check_head_size,
     check_length,
@@ -27,7 +28,7 @@ def check_kv(k: Any, v: Any, head_first: bool = False) -> None:
     sizes = [k.shape[axis] if axis in (0, time) else None for axis in range(4)]
     check_shape("v", v, axes.format("HV", "V"), sizes)
     check_head_size("k", k)
-    check_head_size("v", v)
+    check_head_size("v", v, MAX_VALUE_SIZE)
     check_length("k", k.shape[time])
     few, many = k.shape[head], v.shape[head]
     if many != few and not (0 < few < many and many % few == 0):

@@ -14,6 +14,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ops_common._checks import MAX_HEAD_SIZE
 from ops_common._launch import dot_precision, pointer_operand
 from ops_common._launcher import launch
 from ops_common._recurrence.call import by_head
@@ -165,7 +166,7 @@ def _wy_grad_represent(
 def _launch(kernel: Any, name: str, chunks: Chunks, tensors: list[Any], **constants: Any) -> None:
     """`tensors` are the kernel's. Those with four axes are aligned `[B, T, H, D]`."""
     k, v = tensors[:2]
-    config = TABLE.lookup(name, k.itemsize, max(k.shape[3], v.shape[3]))
+    config = TABLE.lookup(name, k.itemsize, min(max(k.shape[3], v.shape[3]), MAX_HEAD_SIZE))
     launch(
         kernel,
         (chunks.slots * k.shape[2],),
