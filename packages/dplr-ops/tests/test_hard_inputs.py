@@ -35,6 +35,7 @@ def test_huge_arguments_of_the_other_forms(rwkv7, decay):
     example = rwkv7.example(length=70).replace(decay=decay)
     w = example.arguments["w"]
     w[:, 5::9, :, ::3], w[:, 7::9, :, 1::3] = 200, -200
+    w[:, 6::18, :, ::3], w[:, 8::18, :, 1::3] = torch.inf, -torch.inf
     rwkv7.check(example)
 
 

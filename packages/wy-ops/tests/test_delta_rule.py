@@ -167,3 +167,16 @@ def test_values_of_up_to_512(backend, device, name, key, value):
     """Keys of 256 with values of 512 are the default of fla's layer."""
     op = Op(name, backend, device, torch.bfloat16)
     op.check(op.example(length=36 if name.startswith("chunk") else 5, key=key, value=value))
+
+
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"])
+def test_fused_gates_beyond_float32s_range(backend, device, name):
+    """Each head has one extreme. In the last, e^A_log overflows but the log decay is mild."""
+    op = Op(name, backend, device, torch.float32)
+    example = fused_gates(op.example(length=20, group=7))
+    g, beta, A_log, dt_bias = (example.arguments[name] for name in example.gates)
+    g[0, 3, 0], g[0, 9, 0], g[0, 12, 0] = torch.inf, -torch.inf, 3e38
+    beta[0, 4, 1], beta[0, 8, 1] = torch.inf, -torch.inf
+    A_log[2], A_log[3], A_log[4], dt_bias[5] = 100, torch.inf, -torch.inf, torch.inf
+    A_log[6], dt_bias[6] = 100, -100
+    op.check(example)

@@ -47,7 +47,8 @@ def chunk_rwkv7(
     decay: str = "log",
     state_v_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    gk = {"log": w, "loglog": -w.exp(), "logit": -math.exp(-0.5) * w.sigmoid()}[decay]
+    # An infinite e^w would make NaN of a gradient of 0. Long before this, e^gk is 0.
+    gk = {"log": w, "loglog": -w.clamp(max=10).exp(), "logit": -math.exp(-0.5) * w.sigmoid()}[decay]
     states = initial_state, output_final_state, cu_seqlens
     return chunk_dplr_delta_rule(r, k, v, a, b, gk, scale, *states, state_v_first=state_v_first)
 

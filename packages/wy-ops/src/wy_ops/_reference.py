@@ -1,5 +1,7 @@
 """The ops by their definitions, a token at a time. Slow, and independent of both backends."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -41,7 +43,11 @@ def chunk_gated_delta_rule(
     k = _per_value_head(k, v)
     g = v.new_zeros(v.shape[:3]) if g is None else g
     if use_gate_in_kernel and A_log is not None:
-        g = -A_log.exp() * torch.logaddexp(g if dt_bias is None else g + dt_bias, g.new_zeros(()))
+        # An infinite factor would make NaN of a gradient of 0.
+        largest = torch.finfo(g.dtype).max
+        raw = (g if dt_bias is None else g + dt_bias).clamp(max=largest)
+        rate = A_log.clamp(max=math.log(largest) - 1).exp()
+        g = -rate * torch.logaddexp(raw, g.new_zeros(()))
     beta = v.new_ones(v.shape[:3]) if beta is None else beta
     if use_beta_sigmoid_in_kernel:
         beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)

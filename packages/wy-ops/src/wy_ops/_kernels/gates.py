@@ -22,6 +22,7 @@ from ops_common._sizes import cdiv
 from ops_common._tile import LOG2E, Value
 from wy_ops._kernels.vectors import BETA, G_LOW, G, divisible, open_vectors
 from wy_ops._problems import DeltaRule
+from wy_ops._torch.activations import LARGEST_A_LOG
 
 TERMS = tl.constexpr(7)
 PAIRS, QUERY_STATE, KEY_STATE, KEY_OUTGOING, THROUGH, D_BETA, BETA_VALUES = map(
@@ -30,6 +31,7 @@ PAIRS, QUERY_STATE, KEY_STATE, KEY_OUTGOING, THROUGH, D_BETA, BETA_VALUES = map(
 
 # e^g is zero in float32 from here down, and a g of −∞ would make NaN of G's differences.
 _FLOOR = tl.constexpr(-104.0)
+_LARGEST_A_LOG = tl.constexpr(LARGEST_A_LOG)
 _HEADS = 8
 
 
@@ -38,6 +40,14 @@ def softplus(x: tl.tensor) -> tl.tensor:
     y = tl.exp(-tl.abs(x))
     series = y * (1 - y * (1 / 2 - y * (1 / 3 - y * (1 / 4 - y / 5))))
     return tl.where(x < 0, 0.0, x) + tl.where(y < 0.05, series, tl.log(1 + y))
+
+
+@triton.jit
+def gate_terms(raw: tl.tensor, A_log: tl.tensor) -> Value:
+    """The softplus' argument and its factor, which stays finite: see `LARGEST_A_LOG`."""
+    large = A_log > _LARGEST_A_LOG
+    excess = tl.where(large, A_log - _LARGEST_A_LOG, 0.0)
+    return raw + excess, -tl.exp(tl.where(large, _LARGEST_A_LOG, A_log))
 
 
 @triton.jit
@@ -56,10 +66,9 @@ def _locate(
 def _raw_gate(
     g: tl.tensor, A_log: tl.tensor, dt_bias: Value, head: tl.tensor, heads: tl.tensor
 ) -> Value:
-    """The softplus' argument and its factor."""
     if dt_bias is not None:
         g += tl.load(dt_bias + head, mask=head < heads, other=0).to(tl.float32)
-    return g, -tl.exp(tl.load(A_log + head, mask=head < heads, other=0).to(tl.float32))
+    return gate_terms(g, tl.load(A_log + head, mask=head < heads, other=0).to(tl.float32))
 
 
 @triton.jit(do_not_specialize=["length", "heads"])

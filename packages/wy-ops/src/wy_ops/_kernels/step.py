@@ -12,7 +12,7 @@ from torch import Tensor
 from ops_common._recurrence.walk import decayed, walk
 from ops_common._tile import Value
 from wy_ops._configs import STEP_TABLE
-from wy_ops._kernels.gates import softplus
+from wy_ops._kernels.gates import gate_terms, softplus
 from wy_ops._problems import DeltaRule
 
 # The bits of OPTIONS.
@@ -23,7 +23,8 @@ _GATED, _RAW_GATE, _BETA, _SIGMOID, _DOUBLED, _L2NORM = (tl.constexpr(2**i) for 
 def _advance(state: tl.tensor, token: Value, OPTIONS: tl.constexpr) -> Value:
     q, k, v, g, beta, A_log, dt_bias = token
     if _RAW_GATE & OPTIONS:
-        g = -tl.exp(A_log) * softplus(g + dt_bias)
+        raw, rate = gate_terms(g + dt_bias, A_log)
+        g = rate * softplus(raw)
     if _GATED & OPTIONS:
         state = decayed(state, g)
     if _SIGMOID & OPTIONS:

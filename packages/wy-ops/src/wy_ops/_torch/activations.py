@@ -3,10 +3,21 @@
 import functools
 
 import torch
+from torch import Tensor
 
 from ops_common._dtypes import accumulator
 from ops_common._recurrence.gather import LOWEST_DECAY, sigmoid, widen
 from wy_ops._problems import DeltaRule
+
+# What A_log has beyond this is added to the softplus' argument instead, so that e^A_log is finite.
+# That changes nothing: either the softplus is an exponential there, or the state is wiped anyway.
+LARGEST_A_LOG = 40.0
+
+
+def _log_decay(raw: Tensor, A_log: Tensor) -> Tensor:
+    """Both factors are finite, so a gate that wipes the state has gradients of 0, not 0 × ∞."""
+    raw = (raw + (A_log - LARGEST_A_LOG).relu()).clamp(max=torch.finfo(raw.dtype).max)
+    return -A_log.clamp(max=LARGEST_A_LOG).exp() * torch.nn.functional.softplus(raw, threshold=40)
 
 
 def activated(p: DeltaRule) -> DeltaRule:
@@ -19,7 +30,7 @@ def activated(p: DeltaRule) -> DeltaRule:
     g = q.new_zeros(rows) if p.g is None else wide(p.g)
     if p.A_log is not None:
         raw = g if p.dt_bias is None else g + p.dt_bias.to(dtype)
-        g = -p.A_log.to(dtype).exp() * torch.nn.functional.softplus(raw, threshold=40)
+        g = _log_decay(raw, p.A_log.to(dtype))
     beta = q.new_ones(rows) if p.beta is None else wide(p.beta)
     if p.sigmoid:
         beta = p.sigmoid * sigmoid(beta)
