@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dplr_ops._problem import DeltaRule
-from ops_common._recurrence.gather import Slots, invert_unit_lower, keys_first
+from ops_common._recurrence.gather import Slots, invert_unit_lower, slot_groups
 from ops_common._recurrence.relay import Relay, scan_across
 
 _CHUNK = 32
@@ -23,29 +23,29 @@ def _stack(*tiles: Tensor) -> Tensor:
 class _Chunked:
     """Tensors are `[B, slots, H, rows, …]`. `readers` has q above a, and `writers` k above b."""
 
-    def __init__(self, p: DeltaRule) -> None:
-        self.slots = Slots(p.v.shape[1], p.cu_seqlens, _CHUNK, p.v.device)
+    def __init__(self, p: DeltaRule, slots: Slots) -> None:
+        self.slots, self.chunk = slots, slots.chunk
         q, k, self.v, a, b, self.g = (self.slots.gather(x) for x in p[:6])
         # With its own token's decay folded in, q reads the state before its step, as a does.
         self.q = q * p.scale
         self.readers, self.writers = _stack(self.q * self.g.exp(), a), _stack(k, b)
-        self.token = torch.arange(_CHUNK, device=q.device)
+        self.token = torch.arange(self.chunk, device=q.device)
         self.row = self.token.repeat(2)[:, None]
         self.before, self.after = (self.token < self.row).to(q), (self.token > self.row).to(q)
         self.read, self.write = (self.before @ self.g).exp(), (self.after @ self.g).exp()
         self.total = self.g.sum(-2)[..., None].exp()
 
-        self.pairs = q.new_zeros(*q.shape[:3], 2 * _CHUNK, 2 * _CHUNK)
+        self.pairs = q.new_zeros(*q.shape[:3], 2 * self.chunk, 2 * self.chunk)
         self.own = self.token[:, None] == self.row.T
-        self.pairs[..., :_CHUNK, :] = torch.where(self.own, self.q @ self.writers.mT, 0)
+        self.pairs[..., : self.chunk, :] = torch.where(self.own, self.q @ self.writers.mT, 0)
         for _, factor, meet in self.levels():
             level = (self.readers * factor) @ (self.writers * factor).mT
             self.pairs += torch.where(meet, level, 0)
-        self.inverse = invert_unit_lower(-self.pairs[..., _CHUNK:, _CHUNK:])
+        self.inverse = invert_unit_lower(-self.pairs[..., self.chunk :, self.chunk :])
 
     def levels(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """The tokens from each row to its block's middle, their decay, and the pairs that meet."""
-        for level in range(_CHUNK.bit_length() - 1):
+        for level in range(self.chunk.bit_length() - 1):
             later = self.row >> level & 1 == 1
             span = torch.where(later, self.before, self.after)
             span = span * (self.row >> level == self.token >> level)
@@ -54,8 +54,8 @@ class _Chunked:
     def scan(self, v: Tensor, initial: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each chunk's incoming state, V above U, and outgoing state."""
         state = initial[: v.shape[0]]
-        a, writers = (self.readers * self.read)[..., _CHUNK:, :], self.writers * self.write
-        within = self.pairs[..., _CHUNK:, :_CHUNK] @ v
+        a, writers = (self.readers * self.read)[..., self.chunk :, :], self.writers * self.write
+        within = self.pairs[..., self.chunk :, : self.chunk] @ v
         steps = []
         for c in range(self.slots.count):
             incoming = self.slots.restart(c, state, initial, self.slots.opens)
@@ -69,8 +69,8 @@ class _Chunked:
     def reverse_scan(self, do: Tensor, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each chunk's H, dO above Z, and dS."""
         grad = final[: do.shape[0]]
-        b, readers = (self.writers * self.write)[..., _CHUNK:, :], self.readers * self.read
-        within = self.pairs[..., :_CHUNK, _CHUNK:].mT @ do
+        b, readers = (self.writers * self.write)[..., self.chunk :, :], self.readers * self.read
+        within = self.pairs[..., : self.chunk, self.chunk :].mT @ do
         steps = []
         for c in reversed(range(self.slots.count)):
             h = self.slots.restart(c, grad, final, self.slots.closes)
@@ -84,13 +84,12 @@ class _Chunked:
 def delta_rule(
     p: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor], relay: Relay | None
 ) -> None:
-    x = _Chunked(p)
-    states, values, outgoing = scan_across(
-        relay, x.scan, x.v, keys_first(p, p.initial), x.slots.last, False
-    )
-    q = (x.readers * x.read)[..., :_CHUNK, :]
-    out.copy_(x.slots.scatter(q @ states + x.pairs[..., :_CHUNK, :] @ values))
-    x.slots.write_states(p, final, outgoing, x.slots.last)
+    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=relay is not None):
+        x, initial = _Chunked(p, slots), slots.read_states(p, p.initial)
+        states, values, outgoing = scan_across(relay, x.scan, x.v, initial, slots.last, False)
+        q = (x.readers * x.read)[..., : x.chunk, :]
+        slots.write(out, q @ states + x.pairs[..., : x.chunk, :] @ values)
+        slots.write_states(p, final, outgoing, slots.last)
 
 
 def delta_rule_backward(
@@ -101,13 +100,23 @@ def delta_rule_backward(
     grads: list[Tensor],
     relay: Relay | None,
 ) -> None:
-    x = _Chunked(p)
-    states, values, _ = scan_across(
-        relay, x.scan, x.v, keys_first(p, p.initial), x.slots.last, False
-    )
-    do, final = x.slots.gather(d_out), keys_first(p, d_final)
+    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=relay is not None):
+        _backward(p, _Chunked(p, slots), d_out, d_final, grads, relay)
+
+
+def _backward(
+    p: DeltaRule,
+    x: _Chunked,
+    d_out: Tensor,
+    d_final: Tensor | None,
+    grads: list[Tensor],
+    relay: Relay | None,
+) -> None:
+    do = x.slots.gather(d_out)
+    initial, final = (x.slots.read_states(p, given) for given in (p.initial, d_final))
+    states, values, _ = scan_across(relay, x.scan, x.v, initial, x.slots.last, False)
     h, d_reads, d_states = scan_across(relay, x.reverse_scan, do, final, x.slots.first, True)
-    dv = (x.writers * x.write)[..., :_CHUNK, :] @ h + x.pairs[..., :_CHUNK].mT @ d_reads
+    dv = (x.writers * x.write)[..., : x.chunk, :] @ h + x.pairs[..., : x.chunk].mT @ d_reads
 
     d_readers, d_writers = x.read * (d_reads @ states.mT), x.write * (values @ h.mT)
     dg = x.before.T @ (x.readers * d_readers) + x.after.T @ (x.writers * d_writers)
@@ -121,11 +130,11 @@ def delta_rule_backward(
         d_readers += to_readers
         d_writers += to_writers
 
-    dg += (x.readers * d_readers)[..., :_CHUNK, :]
-    d_own = torch.where(x.own, d_pairs[..., :_CHUNK, :], 0)
+    dg += (x.readers * d_readers)[..., : x.chunk, :]
+    d_own = torch.where(x.own, d_pairs[..., : x.chunk, :], 0)
     dq, da = d_readers.chunk(2, -2)
     dk, db = (d_writers + d_own.mT @ x.q).chunk(2, -2)
     dq = (dq * x.g.exp() + d_own @ x.writers) * p.scale
     for target, result in zip(grads[:6], (dq, dk, dv, da, db, dg), strict=True):
-        target.copy_(x.slots.scatter(result))
+        x.slots.write(target, result)
     x.slots.write_states(p, grads[6], d_states, x.slots.first)

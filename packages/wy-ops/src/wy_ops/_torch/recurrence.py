@@ -6,7 +6,7 @@ The equations and their names are those of `_kernels`. Problems come from `activ
 import torch
 from torch import Tensor
 
-from ops_common._recurrence.gather import Slots, invert_unit_lower, keys_first
+from ops_common._recurrence.gather import Slots, invert_unit_lower, slot_groups
 from ops_common._recurrence.relay import Relay, scan_across
 from wy_ops._problems import DeltaRule
 
@@ -16,15 +16,17 @@ _CHUNK = 64
 class _Chunked:
     """Tensors are `[B, slots, HV, chunk, …]`, and vectors are columns."""
 
-    def __init__(self, p: DeltaRule, g: Tensor, beta: Tensor) -> None:
+    def __init__(self, p: DeltaRule, slots: Slots) -> None:
+        if p.g is None or p.beta is None:
+            raise ValueError("the PyTorch backend takes a problem from `activated`")
         self.group = p.v.shape[2] // p.k.shape[2]
-        self.slots = slots = Slots(p.v.shape[1], p.cu_seqlens, _CHUNK, p.v.device)
+        self.slots = slots
         self.q = slots.gather(p.q).repeat_interleave(self.group, 2) * p.scale
         self.k = slots.gather(p.k).repeat_interleave(self.group, 2)
-        self.v, self.beta = slots.gather(p.v), slots.gather(beta)[..., None]
+        self.v, self.beta = slots.gather(p.v), slots.gather(p.beta)[..., None]
         # Each pair's exponent is a sum of its own: differences of running sums lose digits.
-        steps = slots.gather(g)[..., None]
-        self.decay = steps.expand(*steps.shape[:-1], _CHUNK).tril(-1).cumsum(-2).exp().tril()
+        steps = slots.gather(p.g)[..., None]
+        self.decay = steps.expand(*steps.shape[:-1], slots.chunk).tril(-1).cumsum(-2).exp().tril()
         self.gamma = self.decay[..., :1] * steps[..., :1, :].exp()
         self.rho, self.total = self.decay[..., -1, :, None], self.gamma[..., -1:, :]
         self.scores = self.q @ self.k.mT * self.decay
@@ -59,21 +61,14 @@ class _Chunked:
         return hs, zs, grads
 
 
-def _chunked(p: DeltaRule) -> _Chunked:
-    if p.g is None or p.beta is None:
-        raise ValueError("the PyTorch backend takes a problem from `activated`")
-    return _Chunked(p, p.g, p.beta)
-
-
 def delta_rule(
     p: DeltaRule, out: Tensor, final: Tensor | None, prepared: list[Tensor], relay: Relay | None
 ) -> None:
-    x = _chunked(p)
-    states, u, outgoing = scan_across(
-        relay, x.scan, x.v, keys_first(p, p.initial), x.slots.last, False
-    )
-    out.copy_(x.slots.scatter(x.gamma * (x.q @ states) + x.scores @ u))
-    x.slots.write_states(p, final, outgoing, x.slots.last)
+    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=relay is not None):
+        x, initial = _Chunked(p, slots), slots.read_states(p, p.initial)
+        states, u, outgoing = scan_across(relay, x.scan, x.v, initial, slots.last, False)
+        slots.write(out, x.gamma * (x.q @ states) + x.scores @ u)
+        slots.write_states(p, final, outgoing, slots.last)
 
 
 def delta_rule_backward(
@@ -84,12 +79,22 @@ def delta_rule_backward(
     grads: list[Tensor],
     relay: Relay | None,
 ) -> None:
-    x = _chunked(p)
+    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=relay is not None):
+        _backward(p, _Chunked(p, slots), d_out, d_final, grads, relay)
+
+
+def _backward(
+    p: DeltaRule,
+    x: _Chunked,
+    d_out: Tensor,
+    d_final: Tensor | None,
+    grads: list[Tensor],
+    relay: Relay | None,
+) -> None:
     do = x.slots.gather(d_out)
-    states, u, _ = scan_across(relay, x.scan, x.v, keys_first(p, p.initial), x.slots.last, False)
-    h, z, d_states = scan_across(
-        relay, x.reverse_scan, do, keys_first(p, d_final), x.slots.first, True
-    )
+    initial, final = (x.slots.read_states(p, given) for given in (p.initial, d_final))
+    states, u, _ = scan_across(relay, x.scan, x.v, initial, x.slots.last, False)
+    h, z, d_states = scan_across(relay, x.reverse_scan, do, final, x.slots.first, True)
 
     def rows(a: Tensor, b: Tensor) -> Tensor:
         return (a * b).sum(-1, keepdim=True)
@@ -110,5 +115,5 @@ def delta_rule_backward(
     dq, dk = (grad.unflatten(2, (-1, x.group)).sum(3) for grad in (dq, dk))
     results = dq, dk, x.beta * z, dg[..., 0], d_beta[..., 0]
     for target, result in zip(grads[:5], results, strict=True):
-        target.copy_(x.slots.scatter(result))
+        x.slots.write(target, result)
     x.slots.write_states(p, grads[-1], d_states, x.slots.first)
