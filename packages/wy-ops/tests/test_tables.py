@@ -60,6 +60,14 @@ def test_compiles_within_shared_memory(card, itemsize, width, variant):
     launched = [kernel.name for kernel in kernels]
     assert launched.count("_wy_scan") + launched.count("_wy_reverse_scan") == 5
     assert defects(kernels, card) == []
+    assert not any("tcgen05.mma" in kernel.asm.get("ptx", "") for kernel in kernels)
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_103", "sm_110"])
+def test_no_entry_takes_tcgen05(arch):
+    """Triton uses it with 4 or 8 warps, and miscompiles it: issues 9871, 10590 and 10821."""
+    entries = TABLE.tier(_device.Device(arch, 232_448, 148)).entries
+    assert {config.warps for entry in entries.values() for config in entry.values()} <= {2, 16}
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ shared memory.
 """
 
 from ops_common._configs import Config, Table, Tier
+from ops_common._recurrence.blackwell import blackwell_tier
 from ops_common._recurrence.step_configs import step_table
 
 
@@ -58,6 +59,12 @@ _ROOMY = {
     (2, 256): _entry(Config(32, 16, 8, 1), Config(16, 32, 4, 1), Config(64, 32, 4, 1)),
 }
 
+# `blackwell_tier` turns 4 warps into 2, and 8 into 16.
+_BLACKWELL = {
+    (2, size): _entry(Config(32, 16, 8, 1), Config(16, 32, 8, 1), Config(64, 32, 8, 1))
+    for size in (64, 128, 256)
+}
+
 _TIGHT = {
     (2, 64): _entry(Config(32, 16, 4, 1), Config(16, 32, 4, 1), Config(32, 16, 4, 1)),
     (2, 256): _entry(Config(16, 16, 8, 1), Config(16, 32, 4, 1), Config(32, 16, 4, 1)),
@@ -74,6 +81,7 @@ _INTERPRETER = {
 TABLE = Table(
     Tier(_INTERPRETER, archs=("interpreter",)),
     Tier(_HOPPER | _FLOAT32, archs=("sm_90",), shared_memory=232_448),
+    blackwell_tier(_BLACKWELL | _FLOAT32),
     Tier(_ROOMY | _FLOAT32, shared_memory=160 * 1024),
     Tier(_TIGHT | _FLOAT32),
 )

@@ -11,6 +11,7 @@ Triton 3.6 compiled `represent` wrongly for an H100 at 32 columns and one stage.
 import dataclasses
 
 from ops_common._configs import Config, Table, Tier
+from ops_common._recurrence.blackwell import blackwell_tier
 from ops_common._recurrence.step_configs import step_table
 
 
@@ -78,6 +79,11 @@ _ROOMY = {
     (2, 256): _entry(_scan(32, 4, 2), _stream(32, 8, 2), _stream(64, 4, 2)),
 }
 
+# `blackwell_tier` turns 4 warps into 2, and 8 into 16.
+_BLACKWELL = {
+    (2, size): _entry(_scan(32, 4, 2), _stream(32, 8, 2), _stream(32, 4, 2)) for size in (128, 256)
+}
+
 _TIGHT = {
     (2, 128): _entry(_scan(32, 4, 1), _stream(16, 4, 1), _stream(32, 4, 1)),
     (2, 256): _entry(_scan(32, 4, 1), _stream(16, 4, 1), _stream(32, 4, 1)),
@@ -92,6 +98,7 @@ _INTERPRETER = {
 TABLE = Table(
     Tier(_INTERPRETER, archs=("interpreter",)),
     Tier(_HOPPER | _FLOAT32, archs=("sm_90",), shared_memory=232_448),
+    blackwell_tier(_BLACKWELL | _FLOAT32),
     Tier(_ROOMY | _FLOAT32, shared_memory=160 * 1024),
     Tier(_TIGHT | _FLOAT32),
 )
