@@ -5,7 +5,8 @@ that a scan's program holds, and `streamed` the columns that the other kernels t
 sm_90's 16-bit entries were tuned on an H100, mostly at size 128. The others only fit shared memory.
 
 Tiles do not shrink to fit small heads, so that the shapes tested on a GPU are all that there are.
-Triton 3.6 compiled `represent` wrongly for an H100 at 32 columns and one stage.
+Triton 3.6 compiled `represent` wrongly for an H100 at 32 columns and one stage, and 3.7.1 gives
+illegal accesses there in kernels like `gradients` at 32 columns and 4 warps (Triton issue 11366).
 """
 
 import dataclasses
@@ -39,6 +40,7 @@ def _twinned(config: Config) -> Config:
 
 
 # float32 products take three passes and their operands live in registers, so tiles are small.
+# They have one stage, since Triton 3.8 doubles their pipelined buffers (its issue 11526).
 _FLOAT32 = {
     (4, 128): _entry(_scan(16, 8, 1), _stream(16, 8, 1), _stream(16, 4, 1)),
     # With no limit given, ptxas falls back to 32 registers here and spills all the rest.
@@ -57,13 +59,13 @@ _HOPPER_CHUNKS = {
 _HOPPER = {
     (2, 64): _entry(
         _scan(64, 4, 2, True),
-        _stream(32, 4, 3, True),
+        _stream(64, 4, 2, True),
         _stream(64, 4, 3, True),
         **_HOPPER_CHUNKS | {"represent": _stream(64, 4, 2)},
     ),
     (2, 128): _entry(
         _twinned(_scan(128, 8, 3, True)),
-        _twinned(_stream(32, 4, 3, True)),
+        _twinned(_stream(64, 4, 2, True)),
         _stream(64, 4, 3, True),
         map=_twinned(_scan(64, 4, 2, True)),
         reverse_map=_twinned(_scan(64, 4, 2, True)),
