@@ -24,7 +24,7 @@ CASES = [
     (EVA, torch.bfloat16, 64, 24, {"_eva_forward"}),
     (GATED, torch.bfloat16, 128, 128, ALL_GATED),
     (GATED, torch.bfloat16, 72, 100, ALL_GATED),
-    (GATED, torch.float16, 96, 192, ALL_GATED - {"_wy_gradients"}),
+    (GATED, torch.bfloat16, 96, 192, ALL_GATED - {"_wy_gradients"}),
     (RWKV, torch.bfloat16, 64, 64, ALL_DPLR),
     (DPLR, torch.bfloat16, 24, 40, ALL_DPLR),
     (DPLR, torch.bfloat16, 48, 100, ALL_DPLR - {"_dplr_gradients"}),

@@ -37,3 +37,12 @@ def promote(*operands: Tensor) -> list[Tensor]:
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    """The type of all that the delta rules' kernels derive from operands of this type.
+
+    States, their gradients and the scores can leave float16's range while the results fit it. So
+    they are kept in float32 and multiplied as TF32, which has float16's digits.
+    """
+    return torch.float32 if dtype == torch.float16 else dtype

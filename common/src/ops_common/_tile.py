@@ -186,6 +186,33 @@ def to_type(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rounded_operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if PRECISION == "fp16":
+        x = x.to(tl.float16)
+    elif PRECISION == "tf32":
+        # Tensor cores drop the low bits, which would double the error and give it one sign.
+        rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+        x = tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+    return x
+
+
+@triton.jit
+def widened(x: tl.tensor) -> tl.tensor:
+    """An input's tile in its `working_type`. A float16 value is exact in TF32."""
+    if x.dtype == tl.float16:
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def as_operand(x: tl.tensor, WORKING: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+    """A float32 tile, rounded for a product in a `working_type`."""
+    if tl.float32 == WORKING:
+        x = rounded_operand(x, PRECISION)
+    return x.to(WORKING)
+
+
+@triton.jit
 def masked_exp2(exponent: tl.tensor, keep: tl.tensor) -> tl.tensor:
     """2^exponent where `keep`, else exactly 0, even if the exponent there is NaN or huge."""
     return tl.exp2(tl.where(keep, exponent, float("-inf")))

@@ -76,7 +76,7 @@ def test_rows_of_zeros_with_the_l2_norm(rule, dtype):
 
 @pytest.mark.parametrize(("norm", "value"), [(0, 100), (1e-5, 100), (100, 0.01)])
 def test_the_l2_norm_stays_within_float16s_range(rule, norm, value):
-    """Here v over the norm of k would overflow, or lose its digits."""
+    """Here v over the norm of k is beyond that range, or below it."""
     example = rule.example(torch.float16, length=70).replace(initial_state=None)
     q, k, v = (example.arguments[name].clone() for name in "qkv")
     rows = slice(None) if norm > 1 else slice(30, 50)

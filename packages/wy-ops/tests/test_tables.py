@@ -47,15 +47,16 @@ def calls(variant, dtype, width, device, length, heads=1):
     return {"chunk_gated_delta_rule": rule, "wy_prepare": prepare}.items()
 
 
-OFFLINE = offline_cases(TABLE, VARIANTS)
+OFFLINE = offline_cases(TABLE, [*VARIANTS, "plain_float16", "packed_float16"])
 
 
 @pytest.mark.offline
 @pytest.mark.usefixtures("short_segments")
 @pytest.mark.parametrize(("card", "itemsize", "width", "variant"), OFFLINE.values(), ids=OFFLINE)
 def test_compiles_within_shared_memory(card, itemsize, width, variant):
+    variant, _, half = variant.partition("_")
     with compiling_for(card) as kernels:
-        for name, call in calls(variant, TYPES[itemsize][0], width, "cpu", 512):
+        for name, call in calls(variant, TYPES[itemsize][-bool(half)], width, "cpu", 512):
             differentiate(getattr(wy_ops, name), call.replace(backend="triton").arguments)
     launched = [kernel.name for kernel in kernels]
     assert launched.count("_wy_scan") + launched.count("_wy_reverse_scan") == 5

@@ -11,17 +11,7 @@ import triton.language as tl
 
 from ops_common import _device
 from ops_common._launch import dot_precision
-
-
-@triton.jit
-def rounded_operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if PRECISION == "fp16":
-        x = x.to(tl.float16)
-    elif PRECISION == "tf32":
-        # Tensor cores drop the low bits, which would double the error and give it one sign.
-        rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-        x = tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
-    return x
+from ops_common._tile import rounded_operand
 
 
 @triton.jit

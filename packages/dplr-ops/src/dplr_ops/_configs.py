@@ -14,7 +14,7 @@ from ops_common._recurrence.step_configs import step_table
 
 
 def _entry(scan: Config, prepare: Config, gradients: Config, **others: Config) -> dict[str, Config]:
-    entry = dict.fromkeys(["scan", "fused_scan", "wide_decay_scan"], scan)
+    entry = dict.fromkeys(["scan", "fused_scan", "wide_decay_scan", "float16_scan"], scan)
     entry |= dict.fromkeys(["invert", "prepare", "levels"], prepare)
     entry |= dict.fromkeys(["gradients", "float16_gradients", "hard_gradients"], gradients)
     return {f"dplr.{name}": config for name, config in (entry | others).items()}
@@ -39,6 +39,7 @@ _HOPPER = {
         levels=Config(16, 64, 4, 1, gluon=True),
         fused_scan=Config(64, 16, 4, 2, True, gluon=True),
         hard_gradients=Config(128, 32, 4, 1, gluon=True),
+        float16_scan=Config(64, 16, 4, 1),
         float16_gradients=Config(64, 64, 4, 1),
     ),
     (2, 128): _entry(
@@ -48,6 +49,7 @@ _HOPPER = {
         # A float32 decay leaves no room for a second stage.
         wide_decay_scan=Config(128, 16, 8, 1, True),
         levels=Config(16, 64, 4, 1),
+        float16_scan=Config(128, 16, 8, 1),
         float16_gradients=Config(64, 64, 4, 1),
         hard_gradients=Config(128, 32, 4, 1),
     ),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ops_common._dtypes import working_type
 from ops_common._recurrence.plan import ChunkTable, allocate_cuts, allocate_table, plan_scan
 from ops_common._sizes import padded
 
@@ -57,12 +58,13 @@ class Kept(NamedTuple):
 def allocate_kept(p: DeltaRule, training: bool, sharded: bool) -> Kept:
     plan, (batch, length, heads, _) = plan_scan(p.k, p.v), p.v.shape
     slots, key, value = plan.slots(p.cu_seqlens), padded(p.k.shape[3]), padded(p.v.shape[3])
+    working = working_type(p.v.dtype)
     return Kept(
         p.v.new_empty(slots, heads, 1, key, dtype=torch.float32),
         p.v.new_empty(slots, heads, dtype=torch.int32),
-        p.v.new_empty(batch, heads, length, plan.chunk),
-        p.v.new_empty((slots, heads, key, value) if training else 0),
-        p.v.new_empty((batch, heads, length, value) if training else 0),
+        p.v.new_empty(batch, heads, length, plan.chunk, dtype=working),
+        p.v.new_empty((slots, heads, key, value) if training else 0, dtype=working),
+        p.v.new_empty((batch, heads, length, value) if training else 0, dtype=working),
         *allocate_cuts(p.k, p.v, sharded),
         *allocate_table(p.cu_seqlens, p.v, plan.chunk),
     )

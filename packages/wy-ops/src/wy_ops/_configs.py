@@ -24,8 +24,17 @@ def _stream(columns: int, warps: int, stages: int, descriptors: bool = False) ->
     return Config(16, columns, warps, stages, descriptors)
 
 
+_SCANS = "scan", "rescan", "map", "reverse_scan", "reverse_map"
+
+# float16 has the working type float32, which needs settings of its own and has no twins.
+IN_FLOAT16 = {f"wy.{name}": "wy.float16_scan" for name in _SCANS}
+IN_FLOAT16["wy.gradients"] = "wy.float16_gradients"
+
+
 def _entry(scan: Config, gradients: Config, stream: Config, **others: Config) -> dict[str, Config]:
-    entry = dict.fromkeys(["scan", "rescan", "map", "reverse_scan", "reverse_map"], scan)
+    entry = dict.fromkeys(_SCANS, scan)
+    entry["float16_scan"] = _scan(scan.resident, 8, 1)
+    entry["float16_gradients"] = _stream(gradients.streamed, 8, 1)
     entry |= dict.fromkeys(["prepare", "prepare_unnormed", "represent", "grad_represent"], stream)
     entry |= {"gradients": gradients, **others}
     return {f"wy.{name}": config for name, config in entry.items()}

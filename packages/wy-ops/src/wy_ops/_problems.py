@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ops_common._dtypes import working_type
 from ops_common._recurrence.plan import ChunkTable, allocate_cuts, allocate_table, plan_scan
 
 
@@ -64,7 +65,7 @@ def allocate_prepared(p: DeltaRule, training: bool, sharded: bool) -> Prepared:
     slots = plan.slots(p.cu_seqlens)
     return Prepared(
         p.v.new_empty(slots, heads, VECTORS, plan.chunk, dtype=torch.float32),
-        p.v.new_empty(slots, heads, 2 * plan.chunk, plan.chunk),
+        p.v.new_empty(slots, heads, 2 * plan.chunk, plan.chunk, dtype=working_type(p.v.dtype)),
         *allocate_cuts(p.k, p.v, sharded),
         *allocate_table(p.cu_seqlens, p.v, plan.chunk),
     )

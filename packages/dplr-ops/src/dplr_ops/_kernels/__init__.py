@@ -53,7 +53,7 @@ def delta_rule_backward(
     d_out, d_final, d_initial = aligned(d_out), contiguous(d_final), grads[6]
     d_carried, pieces = room_for(kept.carried, 1), halves(p, relay)
     # The scores are done with before dq, dk and da are written, and so borrow their memory.
-    borrowed = p.k.shape[3] >= kept.inverses.shape[3]
+    borrowed = p.k.dtype == kept.inverses.dtype and p.k.shape[3] >= kept.inverses.shape[3]
     rooms = [] if borrowed else [room_for(kept.inverses, len(pieces)) for _ in range(3)]
     # Store Z in db's buffer. That is safe only when one program handles the whole chunk, reading Z
     # before it writes db.

@@ -15,8 +15,7 @@ The factors stay in range only while the total does. `halving` takes the other c
 import triton
 import triton.language as tl
 
-from ops_common._recurrence.inverse import rounded_operand
-from ops_common._tile import Value, exp, to_bfloat16, to_type
+from ops_common._tile import Value, exp, rounded_operand, to_bfloat16, to_type
 
 # The most that |G − m| is in a mild chunk of 64 tokens. It leaves the state 10^±20 of float32's
 # range. Shorter chunks get their share, since under a stronger decay the terms of dg cancel.

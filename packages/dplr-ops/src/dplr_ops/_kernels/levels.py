@@ -21,7 +21,7 @@ from dplr_ops._kernels.operands import Operands
 from dplr_ops._kernels.triangles import lag
 from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
-from ops_common._tile import Value, exp, load_tile, open_rows, store_tile
+from ops_common._tile import Value, exp, load_tile, open_rows, rounded_operand, store_tile
 
 
 @triton.jit
@@ -67,7 +67,11 @@ def _matrices(
     apart = lag(CHUNK)
     Aqk = tl.where(apart > 0, Aqk, tl.where(apart == 0, own_k[:, None], 0.0))
     Aqb = tl.where(apart > 0, mixed, tl.where(apart == 0, own_b[:, None], 0.0))
-    return Aqk, Aqb, tl.where(apart < 0, mixed, 0.0).to(DTYPE).T, Aab, tl.max(largest)
+    Aak = tl.where(apart < 0, mixed, 0.0).to(mixed.dtype).T
+    if tl.float16 == DTYPE:
+        Aqk, Aqb = rounded_operand(Aqk, PRECISION), rounded_operand(Aqb, PRECISION)
+        Aak = rounded_operand(Aak, PRECISION)
+    return Aqk, Aqb, Aak, Aab, tl.max(largest)
 
 
 @triton.jit(do_not_specialize=["length", "heads", "items", "group", "forward", "least"])
@@ -118,8 +122,8 @@ def _dplr_levels(
             store_tile(open_rows(qb, batch, head), start, stop, Aqb)
             store_tile(open_rows(ak, batch, head), start, stop, Aak)
             if forward != 0:
-                inverse = invert(Aab, PRECISION if tl.float32 == DTYPE else "fp16")
-                if tl.float32 != DTYPE and overflowed(inverse) | (largest > LARGEST_ENTRY):
+                inverse = invert(Aab, "fp16" if tl.bfloat16 == DTYPE else PRECISION)
+                if tl.bfloat16 == DTYPE and overflowed(inverse) | (largest > LARGEST_ENTRY):
                     inverse = invert(Aab, PRECISION)
                 store_tile(
                     open_rows(inverses, batch, head), start, stop, pack_inverse(inverse, DTYPE)

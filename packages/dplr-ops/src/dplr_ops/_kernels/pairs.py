@@ -18,7 +18,7 @@ from ops_common._configs import Config
 from ops_common._launch import operand
 from ops_common._recurrence.chunks import chunk_at
 from ops_common._sizes import block_width, cdiv
-from ops_common._tile import Value, load_tile, open_rows, store_tile
+from ops_common._tile import Value, load_tile, open_rows, store_tile, widened
 
 
 class Part(NamedTuple):
@@ -100,14 +100,23 @@ def _tile(x: Wide, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _add_product(
+    total: tl.tensor, x: tl.tensor, y: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    if x.dtype != y.dtype:
+        x, y = widened(x), widened(y)
+    return tl.dot(x, y.T, total, input_precision=PRECISION)
+
+
+@triton.jit
 def product(x: Wide, y: Wide, PRECISION: tl.constexpr) -> tl.tensor:
     """XYᵀ."""
     total = tl.zeros([x.like.shape[0], y.like.shape[0]], tl.float32)
     for i in tl.static_range(len(x.tiles)):
-        total = tl.dot(x.tiles[i], y.tiles[i].T, total, input_precision=PRECISION)
+        total = _add_product(total, x.tiles[i], y.tiles[i], PRECISION)
     if len(x.tiles) == 0:
         for column in range(0, x.width, x.like.shape[1]):
-            total = tl.dot(_tile(x, column), _tile(y, column).T, total, input_precision=PRECISION)
+            total = _add_product(total, _tile(x, column), _tile(y, column), PRECISION)
     return total
 
 
@@ -124,7 +133,7 @@ def row_products(x: Wide, y: Wide) -> tl.tensor:
 
 
 def gradient_config(x: Operands, name: str) -> Config:
-    # float16 lacks the range for decayed factors, which then take twice the room.
+    # float16's working type takes twice the room.
     return x.config("dplr.float16_gradients" if x.k.dtype == torch.float16 else name)
 
 
@@ -138,6 +147,8 @@ def gradient_arguments(
     rows = {"d_out": d_out, "z": backward.updates, "v": x.v, "u": x.forward.updates}
     states = {"states": x.forward.states, "d_states": backward.states}
     loads = config.pointers(config.stages == 1)
+    # In float16, held tiles would need a float32 copy each, which overflows shared memory.
+    held = x.value <= config.resident and x.k.dtype != torch.float16
     return {
         **x.factors(loads, columns),
         **{name: x.tokens(t, loads, values) for name, t in rows.items()},
@@ -148,6 +159,6 @@ def gradient_arguments(
         "width": x.value,
         "COLUMNS": columns,
         "VALUES": values,
-        "HELD": cdiv(x.value, values) if x.value <= config.resident else 0,
+        "HELD": cdiv(x.value, values) if held else 0,
         **config.options,
     }

@@ -2,7 +2,7 @@
 
     Aqk, Aqb = lower(q̃k̃ᵀ), lower(q̃b̃ᵀ)      Aak = strict(ãk̃ᵀ)      T = (I − strict(ãb̃ᵀ))⁻¹
 
-A chunk is hard if its decay is too strong to anchor. For 16-bit types the inverse is taken in
+A chunk is hard if its decay is too strong to anchor. For bfloat16 the inverse is taken in
 float16, so a chunk is also hard if that overflows, or if a or b is so large that what underflows
 could matter. What is written for a hard chunk is meaningless, and `levels` replaces it.
 """
@@ -32,7 +32,15 @@ from dplr_ops._kernels.triangles import bit_mask, lag, ones_under, pinned_lag
 from ops_common._launch import pointer_operand
 from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
-from ops_common._tile import LOG2E, Value, gather_rows, load_tile, open_rows, store_tile
+from ops_common._tile import (
+    LOG2E,
+    Value,
+    gather_rows,
+    load_tile,
+    open_rows,
+    rounded_operand,
+    store_tile,
+)
 
 
 @triton.jit(do_not_specialize=["length", "heads"])
@@ -62,7 +70,7 @@ def _dplr_prepare(
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = tl.float32 != DTYPE
+    HALF: tl.constexpr = tl.bfloat16 == DTYPE
     slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     batch, start, stop = chunk_at(slot, table, length, CHUNK)
     q, k, a = open_rows(q, batch, head), open_rows(k, batch, head), open_rows(a, batch, head)
@@ -108,9 +116,14 @@ def _dplr_prepare(
     if SCORE:
         apart, scale = lag(CHUNK), tl.cast(scale, tl.float32)
         Aqk, Aqb = Aqk * scale, Aqb * scale
-        store_tile(open_rows(qk, batch, head), start, stop, tl.where(apart >= 0, Aqk, 0.0))
-        store_tile(open_rows(qb, batch, head), start, stop, tl.where(apart >= 0, Aqb, 0.0))
-        store_tile(open_rows(ak, batch, head), start, stop, tl.where(apart > 0, Aak, 0.0))
+        Aqk, Aqb = tl.where(apart >= 0, Aqk, 0.0), tl.where(apart >= 0, Aqb, 0.0)
+        Aak = tl.where(apart > 0, Aak, 0.0)
+        if tl.float16 == DTYPE:
+            Aqk, Aqb = rounded_operand(Aqk, PRECISION), rounded_operand(Aqb, PRECISION)
+            Aak = rounded_operand(Aak, PRECISION)
+        store_tile(open_rows(qk, batch, head), start, stop, Aqk)
+        store_tile(open_rows(qb, batch, head), start, stop, Aqb)
+        store_tile(open_rows(ak, batch, head), start, stop, Aak)
     if INVERT:
         first = log_decay(first, stop - start, DECAY).to(tl.float32)
         is_hard = (tl.max(largest) > MILD) | (tl.max(tl.abs(first)) > MILD_FIRST)
@@ -131,7 +144,7 @@ def prepare(x: Operands, forward: bool) -> None:
         _dplr_prepare,
         (x.items,),
         **x.factors(config.pointers(config.stages == 1), config.streamed),
-        **x.matrices(config),
+        **x.matrices(config.pointers(x.kept.inverses.itemsize == 4)),
         w_rows=pointer_operand(x.w),
         **x.shared,
         **x.chunks.arguments,

@@ -7,6 +7,7 @@ With no `out` to write, it finds what each segment does to the state.
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -157,6 +158,8 @@ def _dplr_scan(
 
 
 def _config(x: Operands) -> Config:
+    if x.k.dtype == torch.float16:
+        return x.config("dplr.float16_scan")
     stored = "dplr.wide_decay_scan" if x.w.itemsize > x.k.itemsize else "dplr.scan"
     return x.config("dplr.fused_scan" if x.fused else stored)
 

@@ -21,11 +21,23 @@ from dplr_ops._kernels.decay import (
     split,
     state_factors,
     token_sums,
+    wide_operand,
 )
 from dplr_ops._kernels.triangles import centring, masked, ones_under
 from ops_common._recurrence.ends import Block
 from ops_common._recurrence.segments import Segment
-from ops_common._tile import LOG2E, Value, exp, load_row, load_tile, open_rows, store_tile, to_type
+from ops_common._tile import (
+    LOG2E,
+    Value,
+    as_operand,
+    exp,
+    load_row,
+    load_tile,
+    open_rows,
+    store_tile,
+    to_type,
+    widened,
+)
 
 
 class Scan(NamedTuple):
@@ -137,10 +149,12 @@ def fused_step(
 
 
 @triton.jit
-def _decayed(rows: Value, start: tl.tensor, stop: tl.tensor, factor: tl.tensor) -> tl.tensor:
+def _decayed(
+    rows: Value, start: tl.tensor, stop: tl.tensor, factor: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
     """An operand times its factor, both as `[K, chunk]`."""
-    tile = load_tile(rows, start, stop, factor.shape[1], factor.shape[0], CLEAR=False)
-    return (tile.T * factor).to(tile.dtype)
+    tile = widened(load_tile(rows, start, stop, factor.shape[1], factor.shape[0], CLEAR=False))
+    return as_operand(tile.T * factor, tile.dtype, PRECISION)
 
 
 @triton.jit
@@ -177,19 +191,22 @@ def stored_step(
     w = load_tile(x.w, start, stop, CHUNK, K, CLEAR=False).T
     v = load_tile(x.v, start, stop, CHUNK, state.shape[0], CLEAR=False, column=x.block.row).T
     g = log_decay(w, stop - start, DECAY, FLOOR=True, AXIS=1)
-    parts, rounded = split(g, v.dtype), to_type(state, v.dtype)
+    DTYPE: tl.constexpr = v.dtype
+    parts, rounded, v = split(g, DTYPE), wide_operand(state, DTYPE, PRECISION), widened(v)
     _keep_state(states, x, slot, rounded.T)
 
     reach = token_sums(before if REVERSE else before.T, parts, ON_RIGHT=True)
-    a = _decayed(x.b if REVERSE else x.a, start, stop, exp(reach))
+    a = _decayed(x.b if REVERSE else x.a, start, stop, exp(reach), PRECISION)
     recalled = tl.dot(rounded, a, input_precision=PRECISION)
     if out is not None:
         factor = exp(reach) if REVERSE else exp(reach + g) * x.scale
-        q = _decayed(x.k if REVERSE else x.q, start, stop, factor)
+        q = _decayed(x.k if REVERSE else x.q, start, stop, factor, PRECISION)
         o = tl.dot(rounded, q, input_precision=PRECISION)
         o = tl.dot(v, _stored(x.qk, start, stop, CHUNK, REVERSE), o, input_precision=PRECISION)
     scores = _stored(x.qb if REVERSE else x.ak, start, stop, CHUNK, REVERSE)
-    recalled = tl.dot(v, scores, recalled, input_precision=PRECISION).to(v.dtype)
+    recalled = as_operand(
+        tl.dot(v, scores, recalled, input_precision=PRECISION), v.dtype, PRECISION
+    )
     if v.dtype == tl.bfloat16:
         packed = load_tile(x.inverses, start, stop, CHUNK, CHUNK, CLEAR=False)
         u = tl.dot(recalled, masked(packed, x.triangle).T)
@@ -198,17 +215,16 @@ def stored_step(
         u = tl.dot(
             recalled, _stored(x.inverses, start, stop, CHUNK, REVERSE), input_precision=PRECISION
         )
-    u = to_type(u, v.dtype)
+    u = wide_operand(u, DTYPE, PRECISION)
     _write(updates, x, start, u.T)
     if out is not None:
         scores = _stored(x.ak if REVERSE else x.qb, start, stop, CHUNK, REVERSE)
-        _write(out, x, start, to_type(tl.dot(u, scores, o, input_precision=PRECISION), v.dtype).T)
+        _write(out, x, start, to_type(tl.dot(u, scores, o, input_precision=PRECISION), DTYPE).T)
 
     state *= exp(load_totals(open_rows(x.totals, slot, x.block.head), 0, K))[None, :]
     reach = token_sums(before.T if REVERSE else before, parts, ON_RIGHT=True)
-    k = _decayed(
-        x.q if REVERSE else x.k, start, stop, exp(reach + g) * x.scale if REVERSE else exp(reach)
-    )
-    b = _decayed(x.a if REVERSE else x.b, start, stop, exp(reach))
+    factor = exp(reach + g) * x.scale if REVERSE else exp(reach)
+    k = _decayed(x.q if REVERSE else x.k, start, stop, factor, PRECISION)
+    b = _decayed(x.a if REVERSE else x.b, start, stop, exp(reach), PRECISION)
     state = tl.dot(v, k.T, state, input_precision=PRECISION)
     return tl.dot(u, b.T, state, input_precision=PRECISION)

@@ -15,8 +15,7 @@ from ops_common._recurrence.relay import Relay
 from wy_ops._kernels import representation
 from wy_ops._kernels.gates import activate, grad_gates
 from wy_ops._kernels.gradients import gradients
-from wy_ops._kernels.norms import normalise
-from wy_ops._kernels.operands import Operands, allocate_copies, allocate_scratch
+from wy_ops._kernels.operands import Operands, allocate_scratch
 from wy_ops._kernels.prepare import prepare
 from wy_ops._kernels.reverse_scan import reverse_map, reverse_scan
 from wy_ops._kernels.scan import map_segments, rescan, scan
@@ -33,11 +32,10 @@ def delta_rule(
     given: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor], relay: Relay | None
 ) -> None:
     p, prepared = _readable(given), Prepared(*kept)
-    x = Operands(p, prepared, allocate_copies(p), relay, None)
+    x = Operands(p, prepared, relay, None)
     initial = values_first(p.initial, p.v_first)
     fill_table(p.cu_seqlens, prepared.table, x.chunks.length, x.chunks.size)
     activate(p, x.chunks, x.vectors)
-    normalise(x)
     prepare(x)
     if x.cuttable:
         map_segments(x, initial)
@@ -65,14 +63,13 @@ def delta_rule_backward(
 ) -> None:
     p, d_out, d_final = _readable(given), aligned(d_out), contiguous(d_final)
     prepared, pieces = Prepared(*kept), halves(p, relay)
-    scratch, copies = allocate_scratch(p, prepared, len(pieces)), allocate_copies(p, len(pieces))
+    scratch = allocate_scratch(p, prepared, len(pieces))
     dg, d_beta, d_A_log, d_bias, d_initial = grads[3:]
     with staged(*grads[:3]) as buffers:
         for half in pieces:
-            x = Operands(p, prepared, copies, relay, half)
+            x = Operands(p, prepared, relay, half)
             do, *dqkv = by_head(*map(x.own, (d_out, *buffers)))
             incoming = do, values_first(x.own(d_final), p.v_first)
-            normalise(x)
             rescan(x, values_first(x.p.initial, p.v_first), scratch)
             if x.cuttable:
                 reverse_map(x, incoming, scratch)

@@ -11,7 +11,6 @@ No term is there only to cancel another, so dg keeps its digits under strong dec
 Where β is small, KEY_STATE lacks its factor β, and dβ = D_BETA + BETA_VALUES − KEY_STATE.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -127,7 +126,6 @@ def _wy_grad_gates(
     CHUNK: tl.constexpr,
     HEADS: tl.constexpr,
     SIGMOID: tl.constexpr,
-    HALF: tl.constexpr,
 ) -> None:
     slot, index = tl.program_id(0), tl.arange(0, CHUNK)[None, :]
     head, place, real = _locate(table, length, heads, CHUNK, HEADS)
@@ -135,7 +133,7 @@ def _wy_grad_gates(
     key_state = tl.load(terms + KEY_STATE * CHUNK, mask=real, other=0)
     strength = open_vectors(vectors, slot, head, heads, CHUNK) + BETA * CHUNK + index
     strength = tl.load(strength, mask=real, other=0)
-    small = ~divisible(strength, HALF)
+    small = ~divisible(strength)
 
     if beta is not None:
         grad = tl.load(terms + D_BETA * CHUNK, mask=real)
@@ -178,7 +176,7 @@ def activate(p: DeltaRule, chunks: Chunks, vectors: Tensor) -> None:
 
 def grad_gates(p: DeltaRule, chunks: Chunks, *tensors: Tensor | None) -> None:
     """`tensors` are the kernel's, from `vectors` to `parts`."""
-    heads, half = p.v.shape[2], p.v.dtype == torch.float16
+    heads = p.v.shape[2]
     grid = chunks.slots, cdiv(heads, _HEADS)
     sizes = {"heads": heads, "HEADS": _HEADS, **chunks.arguments}
-    launch(_wy_grad_gates, grid, *p.optional[:4], *tensors, SIGMOID=p.sigmoid, HALF=half, **sizes)
+    launch(_wy_grad_gates, grid, *p.optional[:4], *tensors, SIGMOID=p.sigmoid, **sizes)

@@ -27,7 +27,16 @@ from ops_common._launch import operand, pointer_operand
 from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
 from ops_common._sizes import cdiv
-from ops_common._tile import Value, gather_rows, load_tile, open_rows, scatter_rows, store_tile
+from ops_common._tile import (
+    Value,
+    as_operand,
+    gather_rows,
+    load_tile,
+    open_rows,
+    scatter_rows,
+    store_tile,
+    widened,
+)
 from wy_ops._kernels.gates import (
     BETA_VALUES,
     D_BETA,
@@ -124,17 +133,17 @@ def _pair_pass(
         head, vectors, terms = _member(at, index, CHUNK)
         dp, e = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
         for column in range(0, at.height, VALUES):
-            do = _tokens(operands.d_out, at, head, column, CHUNK, VALUES)
+            do = widened(_tokens(operands.d_out, at, head, column, CHUNK, VALUES))
             dv = _tokens(operands.dv, at, head, column, CHUNK, VALUES)
             u = _updates(operands.updates, at, head, column, CHUNK, VALUES)
             dp = tl.dot(do, u.T, dp, input_precision=PRECISION)
             e = tl.dot(dv, u.T, e, input_precision=PRECISION)
         beta = load_vector(vectors, BETA, CHUNK)
-        large = divisible(beta, k.dtype == tl.float16)
+        large = divisible(beta)
         smalls += tl.where(large, 0, 1)
         owed = tl.where(large, 1.0, beta)
         d_beta = tl.sum(tl.where(i == j, e, 0.0), 1) / (beta * beta)
-        decay = pair_decay(vectors, CHUNK, k.dtype == tl.float32)
+        decay = pair_decay(vectors, CHUNK, k.dtype != tl.bfloat16)
         dp, e = dp * decay, tl.where(i > j, -e * decay, 0.0)
         dp_sum += dp
         e_sum += owed[:, None] * e
@@ -173,15 +182,24 @@ def _key_pass(
         dv = _tokens(operands.dv, at, head, column, CHUNK, VALUES)
         u = _updates(operands.updates, at, head, column, CHUNK, VALUES)
         gamma = tl.exp2(load_vector(vectors, G, CHUNK))
-        rho = decay_to_end(vectors, CHUNK, k.dtype == tl.float32)
+        rho = decay_to_end(vectors, CHUNK, k.dtype != tl.bfloat16)
         beta = load_vector(vectors, BETA, CHUNK)
-        erased = -gamma * tl.where(divisible(beta, k.dtype == tl.float16), 1.0, beta)
+        erased = -gamma * tl.where(divisible(beta), 1.0, beta)
 
         through += tl.sum(state.to(tl.float32) * h.to(tl.float32), 1)
-        outgoing += tl.sum(tl.dot(k, h.T, input_precision=PRECISION) * u, 1)
-        recalled += tl.sum(tl.dot(k, state.T, input_precision=PRECISION) * dv, 1)
-        dk = tl.dot((u * rho[:, None]).to(k.dtype), h, dk, input_precision=PRECISION)
-        dk = tl.dot((dv * erased[:, None]).to(k.dtype), state, dk, input_precision=PRECISION)
+        if k.dtype == tl.float16:
+            # A product with k would hold it in float32, and take two more products in TF32.
+            part = tl.dot(u, h, input_precision=PRECISION)
+            outgoing += tl.sum(part * k, 1)
+            dk += part * rho[:, None]
+            part = tl.dot(dv, state, input_precision=PRECISION)
+            recalled += tl.sum(part * k, 1)
+            dk += part * erased[:, None]
+        else:
+            outgoing += tl.sum(tl.dot(k, h.T, input_precision=PRECISION) * u, 1)
+            recalled += tl.sum(tl.dot(k, state.T, input_precision=PRECISION) * dv, 1)
+            dk = tl.dot((u * rho[:, None]).to(k.dtype), h, dk, input_precision=PRECISION)
+            dk = tl.dot((dv * erased[:, None]).to(k.dtype), state, dk, input_precision=PRECISION)
         if column == 0:
             store_vector(terms, KEY_STATE, recalled * gamma * rk)
             store_vector(terms, KEY_OUTGOING, outgoing * rho * rk)
@@ -209,7 +227,7 @@ def _query_pass(
         head, vectors, terms = _member(at, step // BLOCKS, CHUNK)
         column = step % BLOCKS * VALUES
         state = _state(operands.states, at, head, column, VALUES, q.shape[1])
-        do = _tokens(operands.d_out, at, head, column, CHUNK, VALUES)
+        do = widened(_tokens(operands.d_out, at, head, column, CHUNK, VALUES))
         gamma = tl.exp2(load_vector(vectors, G, CHUNK))
         part = tl.dot(do, state, input_precision=PRECISION)
         read += tl.sum(part * q, 1)
@@ -221,19 +239,24 @@ def _query_pass(
 
 
 @triton.jit
-def _finish_small_rows(at: Work, v: Value, dv: Value, CHUNK: tl.constexpr) -> None:
-    """Where β is small, turn Z into dV and find ⟨Z, V⟩."""
+def _finish_rows(at: Work, v: Value, dv: Value, copy: Value, CHUNK: tl.constexpr) -> None:
+    """Where β is small, turn Z into dV and find ⟨Z, V⟩. A `copy` takes every row of dV."""
     tokens = at.start + tl.arange(0, CHUNK)
     for index in tl.range(at.group, num_stages=1):
         head, vectors, terms = _member(at, index, CHUNK)
         values, grads = open_rows(v, at.batch, head), open_rows(dv, at.batch, head)
         beta = load_vector(vectors, BETA, CHUNK)
-        small = ~divisible(beta, values.base.dtype.element_ty == tl.float16) & (tokens < at.stop)
+        small = ~divisible(beta) & (tokens < at.stop)
         total = tl.zeros([CHUNK], tl.float32)
         for column in tl.range(0, at.height, 64, num_stages=1):
-            z = gather_rows(grads, tokens, small, 64, column).to(tl.float32)
+            due = small if copy is None else tokens < at.stop
+            z = gather_rows(grads, tokens, due, 64, column).to(tl.float32)
             total += tl.sum(z * gather_rows(values, tokens, small, 64, column), 1)
-            scatter_rows(grads, tokens, small, z * beta[:, None], column)
+            if copy is None:
+                scatter_rows(grads, tokens, due, z * beta[:, None], column)
+            else:
+                z *= tl.where(small, beta, 1.0)[:, None]
+                scatter_rows(open_rows(copy, at.batch, head), tokens, due, z, column)
         store_vector(terms, BETA_VALUES, total)
 
 
@@ -249,6 +272,7 @@ def _wy_gradients(
     dq: Value,
     dk: Value,
     pointers: Value,
+    float16_dv: Value,
     vectors: tl.tensor,
     terms: tl.tensor,
     scale: tl.float32,
@@ -264,7 +288,7 @@ def _wy_gradients(
     L2NORM: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """`q` and `k` are as given. `pointers` are those that the scans read, then v and dv.
+    """`pointers` are q, k, v and dv again. `dv` has the working type.
 
     Masked rows need pointers, and Triton 3.6 crashes if these q and k come by descriptor.
     """
@@ -284,11 +308,14 @@ def _wy_gradients(
     operands = Streamed(d_out, dv, updates, states, d_states)
 
     dp, e, any_small = _pair_pass(at, (q_tile, k_tile, rq, rk), operands, VALUES, PRECISION)
-    dtype = k_tile.dtype
-    grad = tl.dot((dp * rq[:, None]).to(dtype).T, q_tile, input_precision=PRECISION)
-    grad = tl.dot((e * rk[:, None]).to(dtype).T, k_tile, grad, input_precision=PRECISION)
-    grad = tl.dot((e * rk[None, :]).to(dtype), k_tile, grad, input_precision=PRECISION)
-    for_queries = (dp * rk[None, :]).to(dtype)
+    keys = widened(k_tile)
+    pairs = as_operand(dp * rq[:, None], keys.dtype, PRECISION)
+    grad = tl.dot(pairs.T, widened(q_tile), input_precision=PRECISION)
+    pairs = as_operand(e * rk[:, None], keys.dtype, PRECISION)
+    grad = tl.dot(pairs.T, keys, grad, input_precision=PRECISION)
+    pairs = as_operand(e * rk[None, :], keys.dtype, PRECISION)
+    grad = tl.dot(pairs, keys, grad, input_precision=PRECISION)
+    for_queries = as_operand(dp * rk[None, :], keys.dtype, PRECISION)
     grad = _key_pass(at, grad, k_tile, rk, operands, VALUES, BLOCKS, PRECISION)
     # Loading q and k again is cheaper than holding them in registers.
     raw = _tokens(k, at, head, 0, CHUNK, K)
@@ -297,12 +324,14 @@ def _wy_gradients(
 
     raw = _tokens(q, at, head, 0, CHUNK, K)
     rq = inverse_norm(squares(raw), L2NORM)
-    grad = tl.dot(for_queries, k_tile, input_precision=PRECISION)
+    grad = tl.dot(for_queries, keys, input_precision=PRECISION)
     grad = _query_pass(at, grad, raw, rq * scale, operands, VALUES, BLOCKS, PRECISION) * scale
     store_tile(open_rows(dq, batch, head), start, stop, through_norm(grad, raw, rq, L2NORM))
-    if any_small:
+    if float16_dv is not None:
+        _finish_rows(at, pointers[2], pointers[3], float16_dv, CHUNK)
+    elif any_small:
         tl.debug_barrier()  # every thread is done with Z
-        _finish_small_rows(at, pointers[2], pointers[3], CHUNK)
+        _finish_rows(at, pointers[2], pointers[3], None, CHUNK)
 
 
 def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch) -> None:
@@ -313,12 +342,12 @@ def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch)
         twin.gradients(x, d_out, grads, scratch)
         return
     size, values = x.chunks.size, config.streamed
-    dq, dk, dv = grads
+    dq, dk, dv = *grads[:2], scratch.working_dv(grads[2])
     launch(
         _wy_gradients,
         (x.chunks.slots * x.k.shape[1],),
-        x.tokens(x.raw_q, config),
-        x.tokens(x.raw_k, config),
+        x.tokens(x.q, config),
+        x.tokens(x.k, config),
         x.tokens(d_out, config, values),
         x.tokens(dv, config, values),
         operand(scratch.updates, size, config.descriptors, values),
@@ -327,6 +356,7 @@ def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch)
         x.tokens(dq, config),
         x.tokens(dk, config),
         tuple(map(pointer_operand, (x.q, x.k, x.v, dv))),
+        None if scratch.dv is None else pointer_operand(grads[2]),
         x.vectors,
         scratch.terms,
         x.scale,

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ops_common._configs import Config
-from ops_common._launch import dot_precision, gluon_twin, operand
+from ops_common._launch import gluon_twin, operand
 from ops_common._recurrence.call import Call, by_head
-from ops_common._recurrence.halves import half_of, room_for
+from ops_common._recurrence.halves import half_of
+from ops_common._recurrence.inverse import inverse_precision
 from ops_common._recurrence.relay import Relay
-from wy_ops._configs import TABLE
+from wy_ops._configs import IN_FLOAT16, TABLE
 from wy_ops._kernels.gates import TERMS
 from wy_ops._problems import DeltaRule, Prepared
 
@@ -21,32 +22,29 @@ class Operands(Call):
         self,
         p: DeltaRule,
         prepared: Prepared,
-        copies: list[Tensor],
         relay: Relay | None,
         half: int | None,
     ) -> None:
-        """`p`'s q, k and v are aligned, and `copies` come from `allocate_copies`."""
+        """`p`'s q, k and v are aligned."""
         self.p, self.own = (p := half_of(p, half)), functools.partial(half_of, half=half)
         prepared = self.own(prepared)
         self.vectors, self.matrices = prepared.vectors, prepared.matrices
         self.carried, self.maps = prepared.carried, prepared.maps
         super().__init__(TABLE, p, prepared.table, relay)
-        self.raw_q, self.raw_k, self.v = by_head(*p[:3])
-        self.q, self.k = by_head(*copies) or (self.raw_q, self.raw_k)
-        self.folded = p.l2norm and not copies
+        self.q, self.k, self.v = by_head(*p[:3])
         self.scale, self.l2norm, self.group = p.scale, p.l2norm, self.heads // self.k.shape[1]
-        self.constants = {"K": self.width, "PRECISION": dot_precision(self.k.dtype)}
+        precision = inverse_precision(self.k.dtype, bounded=False)
+        self.constants = {"K": self.width, "PRECISION": precision}
+
+    def config(self, kernel: str) -> Config:
+        half = self.k.dtype == torch.float16
+        return super().config(IN_FLOAT16.get(kernel, kernel) if half else kernel)
 
     def twin(self, config: Config, name: str, *others: Tensor) -> Any:
         return gluon_twin(config, f"{__package__}.{name}", self.q, self.k, self.v, *others)
 
     def states(self, x: Tensor, config: Config, values: int) -> Any:
         return operand(x, values, config.descriptors, self.width)
-
-
-def allocate_copies(p: DeltaRule, pieces: int = 1) -> list[Tensor]:
-    """Room for q and k normalised, where `norms` needs it."""
-    return [room_for(x, pieces) for x in p[:2]] if p.l2norm and p.k.dtype == torch.float16 else []
 
 
 class Scratch(NamedTuple):
@@ -64,16 +62,23 @@ class Scratch(NamedTuple):
     """The state's gradient at each cut."""
     parts: Tensor | None
     """Each slot's share of the gradients of A_log and dt_bias, in the whole batch."""
+    dv: Tensor | None
+    """Room for dV or Z, if the working type is not that of v."""
+
+    def working_dv(self, dv: Tensor) -> Tensor:
+        return dv if self.dv is None else by_head(self.dv)[0]
 
 
 def allocate_scratch(p: DeltaRule, prepared: Prepared, pieces: int) -> Scratch:
     whole, heads, _, chunk = prepared.vectors.shape
     slots, (value, key) = whole // pieces, prepared.carried.shape[2:]
+    working, widened = prepared.matrices.new_empty, prepared.matrices.dtype != p.v.dtype
     return Scratch(
-        p.v.new_empty(slots, heads, value, key),
-        p.v.new_empty(slots, heads, value, key),
-        p.v.new_empty(slots, heads, chunk, value),
+        working(slots, heads, value, key),
+        working(slots, heads, value, key),
+        working(slots, heads, chunk, value),
         prepared.vectors.new_empty(slots, heads, TERMS.value, chunk),
         prepared.carried.new_empty(prepared.carried.shape),
         None if p.A_log is None else prepared.vectors.new_empty(whole, heads, 2),
+        working(p.v.shape[0] // pieces, *p.v.shape[1:]) if widened else None,
     )

@@ -3,6 +3,7 @@
 T = (I + strict(β KKᵀ ∘ D))⁻¹      P = scale QKᵀ ∘ D
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -10,7 +11,7 @@ from ops_common._launch import operand, triton_type
 from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
 from ops_common._recurrence.inverse import dither, inverse_precision, invert_unit_lower
-from ops_common._tile import Value, load_tile, open_rows, store_tile
+from ops_common._tile import Value, as_operand, load_tile, open_rows, store_tile
 from wy_ops._kernels.norms import inverse_norm, squares
 from wy_ops._kernels.operands import Operands
 from wy_ops._kernels.vectors import (
@@ -73,14 +74,18 @@ def _wy_prepare(
     store_vector(vectors, KEY_WRITE, decay_to_end(vectors, CHUNK, tl.float32 == DTYPE) * rk)
 
     decay = pair_decay(vectors, CHUNK, tl.float32 == DTYPE) * rk[None, :]
-    store_tile(matrices, CHUNK, 2 * CHUNK, scores * decay * rq[:, None])
+    store_tile(
+        matrices, CHUNK, 2 * CHUNK, as_operand(scores * decay * rq[:, None], DTYPE, PRECISION)
+    )
     lower = gram * decay * (beta * rk)[:, None]
     lower = tl.where(tl.arange(0, CHUNK)[:, None] > tl.arange(0, CHUNK)[None, :], lower, 0.0)
     store_tile(matrices, 0, CHUNK, dither(invert_unit_lower(lower, INVERSE_PRECISION), DTYPE))
 
 
 def prepare(x: Operands) -> None:
-    config = x.config("wy.prepare" if x.l2norm else "wy.prepare_unnormed")
+    # A float16 inverse drops terms below 1e-7, which a large state would bring to float16's digits.
+    bounded = x.l2norm and x.k.dtype != torch.float16
+    config = x.config("wy.prepare" if bounded else "wy.prepare_unnormed")
     if twin := x.twin(config, "prepare"):
         twin.prepare(x)
         return
@@ -91,14 +96,14 @@ def prepare(x: Operands) -> None:
         x.tokens(x.q, config, columns),
         x.tokens(x.k, config, columns),
         x.vectors,
-        operand(x.matrices, x.chunks.size, config.descriptors),
+        operand(x.matrices, x.chunks.size, config.descriptors and x.matrices.itemsize == 2),
         x.scale,
         heads=x.heads,
         group=x.group,
         COLUMNS=columns,
-        DTYPE=triton_type(x.k.dtype),
-        L2NORM=x.folded,
-        INVERSE_PRECISION=inverse_precision(x.k.dtype, bounded=x.l2norm),
+        DTYPE=triton_type(x.matrices.dtype),
+        L2NORM=x.l2norm,
+        INVERSE_PRECISION=inverse_precision(x.k.dtype, bounded),
         **x.chunks.arguments,
         **x.constants,
         **config.options,

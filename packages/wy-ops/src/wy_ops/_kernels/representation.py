@@ -15,12 +15,22 @@ import triton
 import triton.language as tl
 
 from ops_common._checks import MAX_HEAD_SIZE
-from ops_common._launch import dot_precision, pointer_operand
+from ops_common._launch import pointer_operand
 from ops_common._launcher import launch
 from ops_common._recurrence.call import by_head
 from ops_common._recurrence.chunks import Chunks, chunk_at
 from ops_common._recurrence.inverse import dither, inverse_precision, invert_unit_lower
-from ops_common._tile import LOG2E, Rows, Value, load_tile, masked_exp2, open_rows, store_tile
+from ops_common._tile import (
+    LOG2E,
+    Rows,
+    Value,
+    as_operand,
+    load_tile,
+    masked_exp2,
+    open_rows,
+    store_tile,
+    widened,
+)
 from wy_ops._configs import TABLE
 
 
@@ -44,9 +54,12 @@ def _multiply(
     COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    matrix = dither(matrix, source.base.dtype.element_ty)
+    if source.base.dtype.element_ty == tl.bfloat16:
+        matrix = dither(matrix, tl.bfloat16)
+    else:
+        matrix = as_operand(matrix, tl.float32, PRECISION)
     for column in range(0, source.width, COLUMNS):
-        tile = load_tile(source, start, stop, matrix.shape[0], COLUMNS, column=column)
+        tile = widened(load_tile(source, start, stop, matrix.shape[0], COLUMNS, column=column))
         store_tile(target, start, stop, tl.dot(matrix, tile, input_precision=PRECISION), column)
 
 
@@ -66,7 +79,6 @@ def _wy_represent(
     CHUNK: tl.constexpr,
     COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
-    INVERSE_PRECISION: tl.constexpr,
 ) -> None:
     """With `g`, find the matrices and write those that are asked for. With none, read both."""
     batch, head, start, stop, place, real = _locate(table, length, heads, CHUNK)
@@ -82,7 +94,7 @@ def _wy_represent(
             tile = load_tile(keys, start, stop, CHUNK, COLUMNS, column=column)
             gram = tl.dot(tile, tile.T, gram, input_precision=PRECISION)
         i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-        plain = invert_unit_lower(tl.where(i > j, gram * strength[:, None], 0.0), INVERSE_PRECISION)
+        plain = invert_unit_lower(tl.where(i > j, gram * strength[:, None], 0.0), PRECISION)
         exponent = (total[:, None] - total[None, :]) * LOG2E
         gated = plain * masked_exp2(exponent, (i >= j) & real[:, None])
         dtype = keys.base.dtype.element_ty
@@ -123,18 +135,18 @@ def _wy_grad_represent(
     dw, du = open_rows(dw, batch, head), open_rows(du, batch, head)
     strength = tl.load(beta + place, mask=real, other=0)
     total = tl.load(g + place, mask=real, other=0)
-    inverse = load_tile(open_rows(Aw, batch, head), start, stop, CHUNK, CHUNK)
-    dtype = inverse.dtype
+    inverse = widened(load_tile(open_rows(Aw, batch, head), start, stop, CHUNK, CHUNK))
+    WORKING: tl.constexpr = inverse.dtype
     j, i = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     decay = masked_exp2((total[None, :] - total[:, None]) * LOG2E, (i >= j) & real[None, :])
-    gated = (inverse.T * decay * strength[:, None]).to(dtype)
+    gated = as_operand(inverse.T * decay * strength[:, None], WORKING, PRECISION)
 
     x = tl.zeros([CHUNK, CHUNK], tl.float32)
     for column in range(0, values.width, COLUMNS):
         incoming = load_tile(du, start, stop, CHUNK, COLUMNS, column=column)
         tile = load_tile(values, start, stop, CHUNK, COLUMNS, column=column)
         x = tl.dot(tile, incoming.T, x, input_precision=PRECISION)
-        grad = tl.dot(gated, incoming, input_precision=PRECISION)
+        grad = tl.dot(gated, widened(incoming), input_precision=PRECISION)
         store_tile(open_rows(dv, batch, head), start, stop, grad, column)
     x *= decay
     w = tl.where(i > j, x * inverse.T * strength[:, None], 0.0)
@@ -147,23 +159,23 @@ def _wy_grad_represent(
         x = tl.dot(tile, incoming.T, x, input_precision=PRECISION)
         gram = tl.dot(tile, tile.T, gram, input_precision=PRECISION)
     direct = tl.sum(x * inverse.T, 1)
-    f = tl.where(i > j, x * strength[:, None], 0.0).to(dtype)
-    f = tl.dot(f, inverse, input_precision=PRECISION).to(dtype)
+    f = as_operand(tl.where(i > j, x * strength[:, None], 0.0), WORKING, PRECISION)
+    f = as_operand(tl.dot(f, inverse, input_precision=PRECISION), WORKING, PRECISION)
     f = tl.where(i > j, -tl.dot(inverse, f, input_precision=PRECISION), 0.0)
     tl.store(d_beta + place, direct + tl.sum(f * gram, 0), mask=real)
 
-    e = (f * strength[None, :]).to(dtype)
+    e = as_operand(f * strength[None, :], WORKING, PRECISION)
     e += e.T
-    plain = (inverse.T * strength[:, None]).to(dtype)
+    plain = as_operand(inverse.T * strength[:, None], WORKING, PRECISION)
     for column in range(0, keys.width, COLUMNS):
         incoming = load_tile(dw, start, stop, CHUNK, COLUMNS, column=column)
-        grad = tl.dot(plain, incoming, input_precision=PRECISION)
+        grad = tl.dot(plain, widened(incoming), input_precision=PRECISION)
         tile = load_tile(keys, start, stop, CHUNK, COLUMNS, column=column)
-        grad = tl.dot(e, tile, grad, input_precision=PRECISION)
+        grad = tl.dot(e, widened(tile), grad, input_precision=PRECISION)
         store_tile(open_rows(dk, batch, head), start, stop, grad, column)
 
 
-def _launch(kernel: Any, name: str, chunks: Chunks, tensors: list[Any], **constants: Any) -> None:
+def _launch(kernel: Any, name: str, chunks: Chunks, tensors: list[Any]) -> None:
     """`tensors` are the kernel's. Those with four axes are aligned `[B, T, H, D]`."""
     k, v = tensors[:2]
     config = TABLE.lookup(name, k.itemsize, min(max(k.shape[3], v.shape[3]), MAX_HEAD_SIZE))
@@ -173,16 +185,14 @@ def _launch(kernel: Any, name: str, chunks: Chunks, tensors: list[Any], **consta
         *(pointer_operand(*by_head(x)) if x is not None and x.dim() == 4 else x for x in tensors),
         heads=k.shape[2],
         COLUMNS=config.streamed,
-        PRECISION=dot_precision(k.dtype),
-        **constants,
+        PRECISION=inverse_precision(k.dtype, bounded=False),
         **chunks.arguments,
         **config.options,
     )
 
 
 def represent(chunks: Chunks, tensors: list[Any]) -> None:
-    precision = inverse_precision(tensors[0].dtype, bounded=False)
-    _launch(_wy_represent, "wy.represent", chunks, tensors, INVERSE_PRECISION=precision)
+    _launch(_wy_represent, "wy.represent", chunks, tensors)
 
 
 def grad_represent(chunks: Chunks, tensors: list[Any]) -> None:

@@ -19,7 +19,7 @@ from ops_common._recurrence.ends import first_state, leave_state, own_block
 from ops_common._recurrence.segments import SIZES, segment_at
 from ops_common._recurrence.states import state_operand
 from ops_common._sizes import cdiv
-from ops_common._tile import Value, load_tile, open_rows, store_tile
+from ops_common._tile import Value, as_operand, load_tile, open_rows, store_tile, widened
 from wy_ops._kernels.operands import Operands, Scratch
 from wy_ops._kernels.vectors import (
     BETA,
@@ -89,27 +89,29 @@ def _wy_reverse_scan(
         slot, start, stop = segment.slot + step, segment.start + step * CHUNK, segment.stop
         factors = open_vectors(vectors, slot, head, heads, CHUNK)
         pair = open_rows(matrices, slot, head)
-        q_tile = load_tile(queries, start, stop, CHUNK, K, CLEAR=False)
-        k_tile = load_tile(keys, start, stop, CHUNK, K, CLEAR=False)
-        do = load_tile(incoming, start, stop, CHUNK, VALUES, CLEAR=False, column=row).T
+        q_tile = widened(load_tile(queries, start, stop, CHUNK, K, CLEAR=False))
+        k_tile = widened(load_tile(keys, start, stop, CHUNK, K, CLEAR=False))
+        do = widened(load_tile(incoming, start, stop, CHUNK, VALUES, CLEAR=False, column=row).T)
         inverse = load_tile(pair, 0, CHUNK, CHUNK, CHUNK, CLEAR=False)
         scores = load_tile(pair, CHUNK, 2 * CHUNK, CHUNK, CHUNK, CLEAR=False)
 
-        rounded = grad.to(k_tile.dtype)
+        rounded = as_operand(grad, k_tile.dtype, PRECISION)
         if not MAPPING:
             store_tile(open_rows(d_states, slot, head), row, height, rounded)
         du = tl.dot(rounded, k_tile.T, input_precision=PRECISION)
         du *= load_vector(factors, KEY_WRITE, CHUNK)[None, :]
         du = tl.dot(do, scores, du, input_precision=PRECISION)
-        z = tl.dot(du.to(k_tile.dtype), inverse, input_precision=PRECISION)
+        z = tl.dot(as_operand(du, k_tile.dtype, PRECISION), inverse, input_precision=PRECISION)
         beta = load_vector(factors, BETA, CHUNK)
         if not MAPPING:
             rows = open_rows(dv, segment.batch, head)
-            scaled = z * tl.where(divisible(beta, k_tile.dtype == tl.float16), beta, 1.0)[None, :]
-            store_tile(rows, start, stop, scaled.to(k_tile.dtype).T, row)
+            scaled = z * tl.where(divisible(beta), beta, 1.0)[None, :]
+            store_tile(rows, start, stop, as_operand(scaled, k_tile.dtype, PRECISION).T, row)
 
-        read = (do * load_vector(factors, QUERY_READ, CHUNK)[None, :]).to(k_tile.dtype)
-        erased = (z * (-beta * load_vector(factors, KEY_READ, CHUNK))[None, :]).to(k_tile.dtype)
+        read = do * load_vector(factors, QUERY_READ, CHUNK)[None, :]
+        read = as_operand(read, k_tile.dtype, PRECISION)
+        erased = z * (-beta * load_vector(factors, KEY_READ, CHUNK))[None, :]
+        erased = as_operand(erased, k_tile.dtype, PRECISION)
         grad *= total_decay(factors, CHUNK)
         grad = tl.dot(read, q_tile, grad, input_precision=PRECISION)
         grad = tl.dot(erased, k_tile, grad, input_precision=PRECISION)
@@ -161,5 +163,8 @@ def reverse_scan(
         twin.scan(x, *incoming, scratch.d_carried, True, **outputs)
         return
     values = config.resident
-    rows = x.tokens(dv, config, values), x.states(scratch.d_states, config, values)
+    rows = (
+        x.tokens(scratch.working_dv(dv), config, values),
+        x.states(scratch.d_states, config, values),
+    )
     _launch(x, config, x.segments, incoming, scratch, *rows, state_operand(d_initial))

@@ -19,7 +19,7 @@ from ops_common._recurrence.ends import first_state, is_idle, leave_state, own_b
 from ops_common._recurrence.segments import SIZES, segment_at
 from ops_common._recurrence.states import state_operand
 from ops_common._sizes import cdiv
-from ops_common._tile import Value, load_tile, open_rows, store_tile
+from ops_common._tile import Value, as_operand, load_tile, open_rows, store_tile, widened
 from wy_ops._kernels.operands import Operands, Scratch
 from wy_ops._kernels.vectors import (
     BETA,
@@ -86,30 +86,33 @@ def _wy_scan(
         slot, start, stop = segment.slot + step, segment.start + step * CHUNK, segment.stop
         factors = open_vectors(vectors, slot, head, heads, CHUNK)
         pair = open_rows(matrices, slot, head)
-        k_tile = load_tile(keys, start, stop, CHUNK, K, CLEAR=False)
+        k_tile = widened(load_tile(keys, start, stop, CHUNK, K, CLEAR=False))
         v_tile = load_tile(values, start, stop, CHUNK, VALUES, CLEAR=False, column=row)
         inverse = load_tile(pair, 0, CHUNK, CHUNK, CHUNK, CLEAR=False)
 
-        rounded = state.to(k_tile.dtype)
+        rounded = as_operand(state, k_tile.dtype, PRECISION)
         if states is not None:
             store_tile(open_rows(states, slot, head), row, height, rounded)
         recalled = tl.dot(rounded, k_tile.T, input_precision=PRECISION)
         if out is not None:
             queries = open_rows(q, segment.batch, head // group)
-            q_tile = load_tile(queries, start, stop, CHUNK, K, CLEAR=False)
+            q_tile = widened(load_tile(queries, start, stop, CHUNK, K, CLEAR=False))
             o = tl.dot(rounded, q_tile.T, input_precision=PRECISION)
         residual = v_tile.T - recalled * load_vector(factors, KEY_READ, CHUNK)[None, :]
         residual *= load_vector(factors, BETA, CHUNK)[None, :]
-        u = tl.dot(residual.to(k_tile.dtype), inverse.T, input_precision=PRECISION)
+        residual = as_operand(residual, k_tile.dtype, PRECISION)
+        u = tl.dot(residual, inverse.T, input_precision=PRECISION)
+        rounded_u = as_operand(u, k_tile.dtype, PRECISION)
 
         if updates is not None:
-            store_tile(open_rows(updates, slot, head), 0, CHUNK, u.to(k_tile.dtype).T, row)
+            store_tile(open_rows(updates, slot, head), 0, CHUNK, rounded_u.T, row)
         if out is not None:
             scores = load_tile(pair, CHUNK, 2 * CHUNK, CHUNK, CHUNK, CLEAR=False)
             o *= load_vector(factors, QUERY_READ, CHUNK)[None, :]
-            o = tl.dot(u.to(k_tile.dtype), scores.T, o, input_precision=PRECISION)
-            store_tile(open_rows(out, segment.batch, head), start, stop, o.to(k_tile.dtype).T, row)
-        written = (u * load_vector(factors, KEY_WRITE, CHUNK)[None, :]).to(k_tile.dtype)
+            o = tl.dot(rounded_u, scores.T, o, input_precision=PRECISION)
+            store_tile(open_rows(out, segment.batch, head), start, stop, o.to(v_tile.dtype).T, row)
+        written = u * load_vector(factors, KEY_WRITE, CHUNK)[None, :]
+        written = as_operand(written, k_tile.dtype, PRECISION)
         state *= total_decay(factors, CHUNK)
         state = tl.dot(written, k_tile, state, input_precision=PRECISION)
 

@@ -83,6 +83,6 @@ def pair_decay(vectors: tl.tensor, CHUNK: tl.constexpr, FINE: tl.constexpr) -> t
 
 
 @triton.jit
-def divisible(beta: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+def divisible(beta: tl.tensor) -> tl.tensor:
     """Whether U and dV, which have the factor β, keep their digits when it is divided out."""
-    return tl.abs(beta) >= (1 / 16 if HALF else 1 / 512)
+    return tl.abs(beta) >= 1 / 512

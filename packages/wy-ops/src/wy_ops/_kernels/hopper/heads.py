@@ -154,7 +154,7 @@ def _finish_small_rows(v: Value, dv: Value, at: Head, place: Value) -> None:
     for first in range(0, stop - start, 16):
         rows = first + gl.arange(0, 16, gl.SliceLayout(1, COALESCED))[:, None]
         beta, tokens = gl.load(betas + rows), start + rows
-        small = ~divisible(beta, False) & (tokens < stop) & (columns < v.width)
+        small = ~divisible(beta) & (tokens < stop) & (columns < v.width)
         z = gl.load(dv.base + tokens * dv.stride + columns, small, 0).to(gl.float32)
         values = gl.load(v.base + tokens * v.stride + columns, small, 0)
         gl.store(at.terms + BETA_VALUES * CHUNK + rows, gl.sum(z * values, 1)[:, None])
@@ -170,7 +170,7 @@ def for_keys(
     z = take(tokens, 3 * at.number + 1)
     recalling = multiply(z, take(states, 2 * at.number))
     sums, beta, norm = _vector(at, G), _vector(at, BETA), _vector(at, KEY_NORM)
-    large, gamma = divisible(beta, False), gl.exp2(sums)
+    large, gamma = divisible(beta), gl.exp2(sums)
     owed, rho = gl.where(large, 1.0, beta), gl.exp2(last_sum(at.vectors, at.stage) - sums)
     part = warpgroup_mma_wait(0, [recalling])
     release(states, 2 * at.number)
@@ -184,7 +184,7 @@ def for_keys(
     grad, along = _add(grad, part, rho, k)
     write_vector(at.terms, KEY_OUTGOING, _after(grad, along * rho * norm, at.number))
     betas = _vector(at, BETA, gl.BlockedLayout([2], [32], [4], [0]))
-    if gl.max((~divisible(betas, False)).to(gl.int32), 0) > 0:
+    if gl.max((~divisible(betas)).to(gl.int32), 0) > 0:
         _finish_small_rows(v, dv, at, place)
 
     pairs, scores = _pairs(tokens, at, z, u, k, k)

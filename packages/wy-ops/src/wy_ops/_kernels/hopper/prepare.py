@@ -131,7 +131,7 @@ def prepare(x: Operands) -> None:
         x.chunks.length,
         x.heads,
         x.group,
-        L2NORM=x.folded,
+        L2NORM=x.l2norm,
         num_warps=4,
         maxnreg=168,
     )

@@ -119,7 +119,7 @@ def backward(
     erased = left_operand(z * (-beta * _vector(vectors, stage, KEY_READ)), k)
     erasing = warpgroup_mma(erased, k, grad, is_async=True)
     if dv is not None:
-        scaled = z * gl.where(divisible(beta, k.dtype == gl.float16), beta, 1.0)
+        scaled = z * gl.where(divisible(beta), beta, 1.0)
         _stage(turned(staging[0]), scaled, 1)
         copy_out(dv, staging[0], at.batch, at.head, at.start, at.stop, at.row)
     return warpgroup_mma_wait(0, [erasing, erased])[0]
