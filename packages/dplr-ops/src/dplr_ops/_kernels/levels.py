@@ -142,7 +142,7 @@ def prepare_hard(x: Operands, forward: bool) -> None:
         (programs,),
         **x.factors(config, config.streamed),
         **x.matrices(config),
-        **x.shared,
+        **x.shared | ({"scale": 1.0} if forward else {}),
         **x.chunks.arguments,
         **groups,
         forward=int(forward),

@@ -114,8 +114,9 @@ def _dplr_prepare(
             Aqb = tl.dot(q_tile, b_tile.T, Aqb, input_precision=PRECISION)
 
     if SCORE:
-        apart, scale = lag(CHUNK), tl.cast(scale, tl.float32)
-        Aqk, Aqb = Aqk * scale, Aqb * scale
+        apart = lag(CHUNK)
+        if not INVERT:
+            Aqk, Aqb = Aqk * tl.cast(scale, tl.float32), Aqb * tl.cast(scale, tl.float32)
         Aqk, Aqb = tl.where(apart >= 0, Aqk, 0.0), tl.where(apart >= 0, Aqb, 0.0)
         Aak = tl.where(apart > 0, Aak, 0.0)
         if tl.float16 == DTYPE:
@@ -135,7 +136,7 @@ def _dplr_prepare(
 
 
 def prepare(x: Operands, forward: bool) -> None:
-    """The backward has T and the verdicts already, and needs only the scores."""
+    """The backward has T and the verdicts already, and needs only the scores, with the scale."""
     config = x.config("dplr.invert" if x.fused else "dplr.prepare")
     if twin := x.twin(config, "prepare"):
         twin.prepare(x)

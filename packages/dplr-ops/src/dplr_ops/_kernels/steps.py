@@ -7,6 +7,9 @@ Backwards, m is G_end / 2, H is the gradient of S', and Ĥ = e^m H:
     Z = Tᵀ(b̃Ĥ + Aqbᵀ dO)      dV = k̃Ĥ + Aqkᵀ dO + Aakᵀ Z      dS = e^m (Ĥ + q̃ᵀdO + ãᵀZ)
 
 That is the same step, with the matrices transposed, q swapped with k, and a with b.
+
+The backward's q̃ and scores hold the scale. The forward applies it to O instead, which keeps the
+first token's q̃ exact.
 """
 
 from typing import NamedTuple
@@ -125,7 +128,6 @@ def fused_step(
     rounded = state.to(tl.bfloat16)
     k = (load_tile(x.k, start, stop, CHUNK, K, CLEAR=False) * tl.exp2(-sums)).to(tl.bfloat16)
     b = (load_tile(x.b, start, stop, CHUNK, K, CLEAR=False) * tl.exp2(-sums)).to(tl.bfloat16)
-    # The forward scales its output instead, which keeps the first token's q̃ exact.
     q = load_tile(x.q, start, stop, CHUNK, K, CLEAR=False) * tl.exp2(sums)
     q = (q * x.scale if REVERSE else q).to(tl.bfloat16)
     a = load_tile(x.a, start, stop, CHUNK, K, CLEAR=False)
@@ -199,7 +201,7 @@ def stored_step(
     a = _decayed(x.b if REVERSE else x.a, start, stop, exp(reach), PRECISION)
     recalled = tl.dot(rounded, a, input_precision=PRECISION)
     if out is not None:
-        factor = exp(reach) if REVERSE else exp(reach + g) * x.scale
+        factor = exp(reach) if REVERSE else exp(reach + g)
         q = _decayed(x.k if REVERSE else x.q, start, stop, factor, PRECISION)
         o = tl.dot(rounded, q, input_precision=PRECISION)
         o = tl.dot(v, _stored(x.qk, start, stop, CHUNK, REVERSE), o, input_precision=PRECISION)
@@ -219,7 +221,8 @@ def stored_step(
     _write(updates, x, start, u.T)
     if out is not None:
         scores = _stored(x.ak if REVERSE else x.qb, start, stop, CHUNK, REVERSE)
-        _write(out, x, start, to_type(tl.dot(u, scores, o, input_precision=PRECISION), DTYPE).T)
+        o = tl.dot(u, scores, o, input_precision=PRECISION)
+        _write(out, x, start, to_type(o if REVERSE else o * x.scale, DTYPE).T)
 
     state *= exp(load_totals(open_rows(x.totals, slot, x.block.head), 0, K))[None, :]
     reach = token_sums(before.T if REVERSE else before, parts, ON_RIGHT=True)

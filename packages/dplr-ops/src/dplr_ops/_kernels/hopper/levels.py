@@ -122,7 +122,7 @@ def prepare_hard(x: Operands, forward: bool) -> None:
         (programs,),
         *(source(t, 64, 64) for t in (x.w, x.q, x.k, x.a, x.b, *x.scores, x.kept.inverses)),
         x.kept.hard,
-        x.shared["scale"],
+        1.0 if forward else x.shared["scale"],
         x.chunks.table,
         x.chunks.length,
         x.heads,

@@ -109,8 +109,7 @@ def start_step(
         g, sums = decay_sums(w, x.stop - x.start, shares, triangles, DECAY)
         exponent = sums[0] * LOG2E + mild * headroom(ROWS)
         before, after = gl.exp2(exponent), gl.exp2(sums[1] * LOG2E - mild * headroom(ROWS))
-        # Stored scores hold the scale. A mild chunk's output gets it last, as in `fused_step`.
-        through = gl.exp2(exponent + g * LOG2E) * gl.where(x.hard, scale, 1.0)
+        through = gl.exp2(exponent + g * LOG2E)
     k, b = _matrix(x, K, False), _matrix(x, B, False)
     _tile(x, K).store((k * (through if REVERSE else after)).to(gl.bfloat16))
     _tile(x, B).store((b * (before if REVERSE else after)).to(gl.bfloat16))
@@ -198,6 +197,6 @@ def finish_step(
     writing = warpgroup_mma(turned(_tile(x, B)), u, writing, is_async=True)
     if out is not None:
         o = warpgroup_mma_wait(1, [reading, q, qk, qb])[0]
-        publish(_tile(x, Q), o if REVERSE else o * gl.where(x.hard, 1.0, scale))
+        publish(_tile(x, Q), o if REVERSE else o * scale)
         copy_out(out, _tile(x, Q), x.batch, x.head, x.start, x.stop, x.column)
     return warpgroup_mma_wait(0, [writing]) * leaving[:, None]
