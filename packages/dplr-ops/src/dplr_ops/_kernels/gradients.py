@@ -90,6 +90,8 @@ def _dplr_gradients(
     x = own_part(item, column, totals, (length, heads, width), table, CHUNK, COLUMNS)
     if (tl.load(hard + item) != 0) | (x.start >= x.stop):
         return
+    if tl.float16 == DTYPE:
+        tl.assume(width > 0)  # or ptxas sets a descriptor in a loop that it might skip
     scale = tl.cast(scale, tl.float32)
     w, q, k = load_part(x, w), load_part(x, q), load_part(x, k)
     a, b = load_part(x, a), load_part(x, b)
