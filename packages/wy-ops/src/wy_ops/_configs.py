@@ -81,7 +81,11 @@ _HOPPER = {
         **_HOPPER_CHUNKS | {"prepare": _twinned(_HOPPER_CHUNKS["prepare"])},
     ),
     (2, 256): _entry(
-        _scan(64, 4, 2, True), _stream(32, 8, 3, True), _stream(64, 4, 3, True), **_HOPPER_CHUNKS
+        _scan(64, 4, 2, True),
+        _stream(32, 8, 3, True),
+        _stream(64, 4, 3, True),
+        float16_scan=_scan(32, 8, 1),
+        **_HOPPER_CHUNKS,
     ),
 }
 
