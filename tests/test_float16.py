@@ -1,4 +1,4 @@
-"""In float16 the delta rules are accurate whenever the results fit, whatever lies between."""
+"""In float16 the ops are accurate whenever the results fit, whatever lies between."""
 
 import pytest
 import torch
@@ -104,3 +104,15 @@ def test_wy_prepare_with_long_keys_and_large_gradients(backend, device):
     example, _ = gate_of(op.example(length=70))
     check(op, times(example, k=1e3, beta=1e-6, v=1e3), (2**10, 2**10))
     check(op, times(example, k=1e-2, v=100), (1, 2**10))
+
+
+@pytest.mark.parametrize("name", ["eva_attention", "eva_agg"])
+def test_eva_with_large_gradients_of_the_scores(backend, device, name):
+    """dO·v is beyond float16, and a small scale brings dq and dk back."""
+    op = Op(name, backend, device, torch.float16)
+    example = op.example(length=100, key=64, value=64)
+    wide = {n: example.arguments[n].float() for n in example.gates}
+    example = times(example, v=100).replace(**wide, **{example.scale: 1e-3})
+    results = op.run(example, incoming=lambda i, x: cotangent(i, x) * 1024)
+    results = {n: x.double() / 1024 if n[0] == "d" else x for n, x in results.items()}
+    require(measure(results, op.reference, example))

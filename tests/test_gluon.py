@@ -20,7 +20,7 @@ ALL_DPLR = {"_dplr_prepare", "_dplr_levels", "_dplr_scan", "_dplr_gradients"}
 CASES = [
     (EVA, torch.bfloat16, 128, 128, ALL_EVA),
     (EVA, torch.bfloat16, 100, 40, ALL_EVA),
-    (EVA, torch.float16, 72, 100, ALL_EVA - {"_eva_grad_kv"}),
+    (EVA, torch.float16, 72, 100, {"_eva_forward"}),
     (EVA, torch.bfloat16, 64, 24, {"_eva_forward"}),
     (GATED, torch.bfloat16, 128, 128, ALL_GATED),
     (GATED, torch.bfloat16, 72, 100, ALL_GATED),

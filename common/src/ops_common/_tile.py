@@ -213,6 +213,18 @@ def as_operand(x: tl.tensor, WORKING: tl.constexpr, PRECISION: tl.constexpr) -> 
 
 
 @triton.jit
+def add_product(total: tl.tensor, x: tl.tensor, y: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + x @ y` for a float32 `x`. Rows beyond float16's range are scaled down into it."""
+    if y.dtype == tl.float16:
+        excess = tl.maximum(tl.max(tl.abs(x), 1) * 2.0**-15, 1.0)[:, None]
+        shrink = 1 / excess
+        total = tl.dot((x * shrink).to(y.dtype), y, total * shrink) * excess
+    else:
+        total = tl.dot(x.to(y.dtype), y, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
 def masked_exp2(exponent: tl.tensor, keep: tl.tensor) -> tl.tensor:
     """2^exponent where `keep`, else exactly 0, even if the exponent there is NaN or huge."""
     return tl.exp2(tl.where(keep, exponent, float("-inf")))

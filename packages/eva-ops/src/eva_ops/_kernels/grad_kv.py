@@ -80,7 +80,7 @@ def _eva_grad_kv(
 
 
 def _twin(x: Operands, d_out: Tensor, pools: bool) -> Any:
-    fits = not pools or (x.k.dtype == torch.bfloat16 and x.chunk >= 8)
+    fits = x.k.dtype == torch.bfloat16 and (not pools or x.chunk >= 8)
     return fits and x.twin(x.config("eva.grad_kv"), __name__, d_out)
 
 

@@ -3,6 +3,7 @@
 δ = ⟨dO, O⟩      P = 2^(s log₂e Q Kᵀ − lse)      dS = P ∘ (dO Vᵀ − δ)      dQ = s dS K
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,7 +13,7 @@ from eva_ops._kernels.operands import Operands
 from eva_ops._kernels.segments import SIZES, Row, place, segment_at, token_tiles
 from ops_common._launch import pointer_operand
 from ops_common._launcher import launch
-from ops_common._tile import LOG2E, Value, load_tile, open_rows, store_tile
+from ops_common._tile import LOG2E, Value, add_product, load_tile, open_rows, store_tile
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -84,7 +85,7 @@ def _eva_grad_q(
                 if EDGE:
                     visible = visible_keys(step, run, segment, queries, first, masks, STREAMED)
                     ds = tl.where(visible, ds, 0.0)
-                grad = tl.dot(ds.to(k_tile.dtype), k_tile, grad, input_precision=PRECISION)
+                grad = add_product(grad, ds, k_tile, PRECISION)
         store_tile(open_rows(dq, batch, head), start, stop, grad * scale)
         start = stop
 
@@ -95,7 +96,7 @@ def grad_q(
     """Write `dq` and the `statistics`: lse and δ as `[B, H, T, 2]`."""
     config = x.config("eva.grad_q")
     slots = x.slots(config.resident)
-    if twin := x.twin(config, __name__, d_out):
+    if x.k.dtype == torch.bfloat16 and (twin := x.twin(config, __name__, d_out)):
         twin.grad_q(x, out, d_out, lse, dq, statistics)
         return
     launch(

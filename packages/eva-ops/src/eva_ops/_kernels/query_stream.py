@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from eva_ops._kernels.segments import Row
-from ops_common._tile import LOG2E, Value, gather_rows, load_tile, open_rows
+from ops_common._tile import LOG2E, Value, add_product, gather_rows, load_tile, open_rows
 
 
 class Readers(NamedTuple):
@@ -111,5 +111,5 @@ def key_gradients(
                 if not EARLY_DP:
                     dp = tl.dot(v, do_tile.T, input_precision=PRECISION)
                 ds = p * (dp - delta[None, :])
-                dk = tl.dot(ds.to(k.dtype), q_tile, dk, input_precision=PRECISION)
+                dk = add_product(dk, ds, q_tile, PRECISION)
     return dk * scale, dv
