@@ -2,7 +2,12 @@
 
 import pytest
 
-from ops_common.testing._machine_code import lost_operands, skipped_descriptors, unset_descriptors
+from ops_common.testing._machine_code import (
+    dropped_products,
+    lost_operands,
+    skipped_descriptors,
+    unset_descriptors,
+)
 
 SET = "LDSM.16.M88.4 R8, [R2]"
 MULTIPLY = "HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24"
@@ -75,3 +80,10 @@ def test_a_descriptor_from_a_skipped_loop():
 )
 def test_sound_pairs_of_loops(change):
     assert skipped_descriptors(two_loops(**change)) == []
+
+
+def test_a_product_that_was_emptied():
+    emptied = "HGMMA.64x8x16.F16 RZ, gdesc[URZ], RZ, !UPT, gsb0"
+    assert dropped_products(listing(SET, emptied, MULTIPLY)) == [
+        f"drops a product at 10: {emptied}"
+    ]

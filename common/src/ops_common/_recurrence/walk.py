@@ -112,7 +112,7 @@ def _shares_a_slot(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """Whether another sequence, which has tokens and is not padding, names a slot of this one."""
-    shared = tl.zeros([BLOCK], tl.int1)
+    shared, exists = tl.zeros([BLOCK], tl.int1), sequence < sequences
     for first in range(0, sequences, BLOCK):
         others = first + tl.arange(0, BLOCK)
         real = (others < sequences) & (others != sequence)
@@ -120,14 +120,14 @@ def _shares_a_slot(
             entry = offsets[0] + others * _stride(offsets, 0)
             real &= tl.load(entry, real, 0) < tl.load(entry + _stride(offsets, 0), real, 0)
         if len(indices) == 2:
-            shared |= _slot(indices, others, 0, real) == _slot(indices, sequence, 0, True)
+            shared |= _slot(indices, others, 0, real) == _slot(indices, sequence, 0, exists)
         else:
             start = tl.minimum(tl.maximum(_column(accepted, others, real), 0), depth - 1)
             real &= _slot(indices, others, start, real) >= 0
             for column in range(depth):
                 theirs = _slot(indices, others, column, real)
                 for own in range(depth):
-                    shared |= (theirs >= 0) & (theirs == _slot(indices, sequence, own, True))
+                    shared |= (theirs >= 0) & (theirs == _slot(indices, sequence, own, exists))
     return tl.max(shared.to(tl.int32)) > 0
 
 
@@ -197,7 +197,10 @@ def _walk(
         start, stop = _span(offsets, sequence, sequences, length)
     source, filler = sequence, 0.0
     if indices is not None:
+        # First, so that its loads wait for memory together with that of the sequence's own slot.
+        shared = _shares_a_slot(indices, accepted, offsets, sequence, sequences, depth, OTHERS)
         source, faulty = _request(indices, accepted, sequence, live, stop - start, slots, depth)
+        faulty |= shared & (source >= 0)
         live = (source >= 0) & ~faulty & (start < stop)
         filler = tl.where(faulty, float("nan"), 0.0)
     out += (batch.to(tl.int64) * length * heads + head) * VALUE + values
@@ -208,11 +211,6 @@ def _walk(
             state = tl.zeros([ROWS, K], tl.float32)
         else:
             state = load_state(_far_apart(initial), source, head, row, ROWS, K)
-        alone = True
-        if indices is not None:
-            # This comes after the state's load, whose latency hides it.
-            alone = ~_shares_a_slot(indices, accepted, offsets, sequence, sequences, depth, OTHERS)
-            scale = tl.where(alone, scale, float("nan"))
         opened: Value = (
             _open(tokens[0], batch, head // group, keys, KEY),
             _open(tokens[1], batch, head // group, keys, KEY),
@@ -224,10 +222,10 @@ def _walk(
             read, state = ADVANCE(state, [_read(x, token) for x in opened], OPTIONS)
             tl.store(out + token * per_token, read * scale, mask=inside)
             if EVERY_TOKEN:
-                target = _slot(indices, sequence, token - start, alone)
+                target = _slot(indices, sequence, token - start, live)
                 if target >= 0:
                     store_state(_far_apart(final), target, head, row, state)
-        if (final is not None and not EVERY_TOKEN) and alone:
+        if final is not None and not EVERY_TOKEN:
             store_state(_far_apart(final), source, head, row, state)
     else:
         for token in range(start, stop):

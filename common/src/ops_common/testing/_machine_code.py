@@ -130,6 +130,18 @@ def skipped_descriptors(listing: str) -> list[str]:
     return faults
 
 
+def dropped_products(listing: str) -> list[str]:
+    """Each HGMMA that ptxas has emptied, having folded its result's uses to a constant.
+
+    No kernel here discards a product, so that folding was wrong.
+    """
+    return [
+        f"drops a product at {address.lstrip('0')}: {text}"
+        for address, text in _LINE.findall(listing)
+        if re.match(r"HGMMA\S* RZ, gdesc\[URZ\]", text)
+    ]
+
+
 def miscompiled(kernel: Any) -> list[str]:
     """What a compiled kernel has of these faults."""
     import triton
@@ -141,4 +153,5 @@ def miscompiled(kernel: Any) -> list[str]:
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
         listing = subprocess.check_output(command, text=True)
-    return lost_operands(listing) + unset_descriptors(listing) + skipped_descriptors(listing)
+    searches = lost_operands, unset_descriptors, skipped_descriptors, dropped_products
+    return [fault for search in searches for fault in search(listing)]

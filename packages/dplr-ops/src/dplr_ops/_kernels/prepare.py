@@ -28,7 +28,7 @@ from dplr_ops._kernels.inverse import (
     verdict,
 )
 from dplr_ops._kernels.operands import Operands
-from dplr_ops._kernels.triangles import bit_mask, lag, ones_under, pinned_lag
+from dplr_ops._kernels.triangles import bit_mask, lag, ones_under, pinned_lag, without_first_token
 from ops_common._launch import pointer_operand
 from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
@@ -81,7 +81,7 @@ def _dplr_prepare(
     )
     Aqk, Aqb = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     Aak, Aab, largest = Aqk, Aqb, tl.zeros([CHUNK], tl.float32)
-    summed = bit_mask((pinned_lag(CHUNK) + 1) * tl.arange(0, CHUNK)[None, :])
+    summed = without_first_token(bit_mask(pinned_lag(CHUNK) + 1))
     if INVERT:
         first = tl.zeros([1], tl.int32) + start
         first = gather_rows(open_rows(w_rows, batch, head), first, first < stop, K)

@@ -26,7 +26,7 @@ from dplr_ops._kernels.decay import (
     token_sums,
     wide_operand,
 )
-from dplr_ops._kernels.triangles import centring, masked, ones_under
+from dplr_ops._kernels.triangles import centring, masked, ones_under, without_first_token
 from ops_common._recurrence.ends import Block
 from ops_common._recurrence.segments import Segment
 from ops_common._tile import (
@@ -122,7 +122,7 @@ def fused_step(
         sums = token_sums(centring(strict, start), split(g, v.dtype)) * LOG2E
     else:
         entering, leaving = state_factors(load_row(x.w_rows, start, K), total, CHUNK, DECAY)
-        summed = x.triangle & tl.where(tl.arange(0, CHUNK) > 0, -1, 0).to(tl.int16)[None, :]
+        summed = without_first_token(x.triangle)
         sums = token_sums(ones_under(summed, start), split(g, v.dtype)) * LOG2E + headroom(CHUNK)
     state *= entering[:, None]
     rounded = state.to(tl.bfloat16)

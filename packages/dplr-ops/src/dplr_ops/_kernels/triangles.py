@@ -21,8 +21,17 @@ def pinned_lag(CHUNK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def bit_mask(x: tl.tensor) -> tl.tensor:
-    """16 ones where a whole number is positive. The compiler would undo a plain comparison."""
+    """16 ones where a whole number is positive. The compiler would undo a plain comparison.
+
+    `x` must not be a product: ptxas 12.8 wrongly folds this clamp of one to a constant.
+    """
     return tl.minimum(tl.maximum(-x, -1.0), 0.0).to(tl.int16)
+
+
+@triton.jit
+def without_first_token(mask: tl.tensor) -> tl.tensor:
+    """A `bit_mask` with its first column cleared."""
+    return mask & tl.where(tl.arange(0, mask.shape[1]) > 0, -1, 0).to(tl.int16)[None, :]
 
 
 @triton.jit
