@@ -133,6 +133,7 @@ def for_queries(
         at.terms, THROUGH, gl.full([CHUNK], total * gl.sum(diagonal(overlap), 0), gl.float32, ROW)
     )
     grad, along = _add(grad, part, gl.exp2(sums), q)
+    along = _after(grad, along, at.number)
 
     pairs, scores = _pairs(tokens, at, d_out, take(tokens, 3 * at.number + 2), q, k)
     release(tokens, 3 * at.number, 2)
