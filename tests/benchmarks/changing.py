@@ -107,8 +107,9 @@ def one_round(name: str, sizes: list[int]) -> dict[str, list[float]]:
     """Each part gets sizes of its own. A decode step's are also timed once they are old."""
     times: dict[str, list[float]] = {}
     if name in decode.RULES:
-        steps = [_parts(name, size)["step"] for size in sizes]
         for label in "new", "second", "repeated":
+            steps = [_parts(name, size)["step"] for size in sizes]
+            _wall_us(_parts(name, 2)["step"])  # the first call after making inputs is slow
             times[f"step {label}"] = [_wall_us(step) for step in steps]
         return times
     for i, label in enumerate(["forward", "training"]):

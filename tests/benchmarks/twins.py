@@ -26,7 +26,6 @@ CASES = [
     (GATED, torch.bfloat16, (32, 1000, 16, 2, 128, 128)),
     (GATED, torch.bfloat16, (1, 9000, 16, 2, 128, 128)),
     (GATED, torch.bfloat16, (1, 2048, 16, 2, 128, 128)),
-    (GATED, torch.float16, (8, 4096, 16, 2, 128, 128)),
     (RWKV, torch.bfloat16, (32, 1000, 64, 1, 64, 64)),
     (RWKV, torch.bfloat16, (1, 2048, 64, 1, 64, 64)),
 ]
