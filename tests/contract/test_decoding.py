@@ -196,10 +196,11 @@ def test_an_unchecked_fault_writes_nothing(rule, monkeypatch, slots, accepted, o
     ],
     ids=["one_slot", "a_later_token", "only_skipped_writes"],
 )
-def test_sequences_that_share_a_slot_write_nothing(rule, monkeypatch, slots, spoilt):
+@pytest.mark.parametrize("few", [2, 16], ids=["compared_before", "compared_within"])
+def test_sequences_that_share_a_slot_write_nothing(rule, monkeypatch, slots, spoilt, few):
     """Sequence 3 is empty and sequence 4 is padding, so their slots clash with none."""
     monkeypatch.setattr(Requests, "check", lambda self: None)
-    monkeypatch.setattr("ops_common._recurrence.walk._OTHERS", 2)
+    monkeypatch.setattr("ops_common._recurrence.walk._FEW", few)
     pages, example = faulty_call(rule, slots, None, [0, 1, 2, 3, 3, 4])
     before = pages.clone()
     out, pool = rule.call(**example.arguments)

@@ -8,6 +8,7 @@ They are read in place, whatever their strides and types. `pools` says what padd
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,8 +22,9 @@ from ops_common._sizes import block_width, cdiv
 from ops_common._tile import Value
 
 _LARGE = tl.constexpr(2**32)
-# How many other sequences' slots a program compares with its own at a time.
-_OTHERS = 256
+# Up to this many sequences, each program compares its slots with the others' itself. With more,
+# that would cost over a launch, so a launch before it compares them once for each sequence.
+_FEW = 16
 
 
 def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
@@ -131,6 +133,20 @@ def _shares_a_slot(
     return tl.max(shared.to(tl.int32)) > 0
 
 
+@triton.jit(do_not_specialize=["sequences", "depth"])
+def _find_shared_slots(
+    shared: tl.tensor,
+    offsets: Value,
+    indices: Value,
+    accepted: Value,
+    sequences: tl.tensor,
+    depth: tl.tensor,
+) -> None:
+    sequence = tl.program_id(0)
+    found = _shares_a_slot(indices, accepted, offsets, sequence, sequences, depth, 256)
+    tl.store(shared + sequence, found.to(tl.int32))
+
+
 @triton.jit
 def _request(
     indices: Value,
@@ -169,6 +185,7 @@ def _walk(
     offsets: Value,
     indices: Value,
     accepted: Value,
+    shared: Value,
     scale: tl.float32,
     length: tl.tensor,
     sequences: tl.tensor,
@@ -180,7 +197,7 @@ def _walk(
     VALUE: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
-    OTHERS: tl.constexpr,
+    FEW: tl.constexpr,
     EVERY_TOKEN: tl.constexpr,
     ADVANCE: tl.constexpr,
     OPTIONS: tl.constexpr,
@@ -198,9 +215,12 @@ def _walk(
     source, filler = sequence, 0.0
     if indices is not None:
         # First, so that its loads wait for memory together with that of the sequence's own slot.
-        shared = _shares_a_slot(indices, accepted, offsets, sequence, sequences, depth, OTHERS)
+        if shared is None:
+            clash = _shares_a_slot(indices, accepted, offsets, sequence, sequences, depth, FEW)
+        else:
+            clash = tl.load(shared + sequence, mask=live, other=0) != 0
         source, faulty = _request(indices, accepted, sequence, live, stop - start, slots, depth)
-        faulty |= shared & (source >= 0)
+        faulty |= clash & (source >= 0)
         live = (source >= 0) & ~faulty & (start < stop)
         filler = tl.where(faulty, float("nan"), 0.0)
     out += (batch.to(tl.int64) * length * heads + head) * VALUE + values
@@ -249,25 +269,32 @@ def walk(
     every_token = indices is not None and indices.dim() == 2
     tokens = p[: p._fields.index("initial")]
     states = p.initial, final if indices is None else p.initial
+    requests = tuple(map(_strided, (p.cu_seqlens, indices, accepted)))
+    depth = indices.shape[1] if indices is not None and every_token else 1
+    shared = None
+    if indices is not None and sequences > _FEW:
+        shared = out.new_empty(sequences, dtype=torch.int32)
+        launch(_find_shared_slots, (sequences,), shared, *requests, sequences, depth, num_warps=1)
     launch(
         _walk,
         ((sequences + packed) * heads * cdiv(value, config.resident),),
         tuple(_strided(x) or () for x in tokens),
         out,
         *(state_operand(values_first(x, p.v_first)) for x in states),
-        *map(_strided, (p.cu_seqlens, indices, accepted)),
+        *requests,
+        shared,
         p.scale,
         length=length,
         sequences=sequences,
         heads=heads,
         group=heads // max(p.k.shape[2], 1),
         slots=0 if indices is None else p.initial.shape[0],
-        depth=indices.shape[1] if indices is not None and every_token else 1,
+        depth=depth,
         KEY=key,
         VALUE=value,
         K=max(block_width(key), 64),
         ROWS=config.resident,
-        OTHERS=_OTHERS,
+        FEW=_FEW,
         EVERY_TOKEN=every_token,
         ADVANCE=advance,
         OPTIONS=options,
