@@ -88,6 +88,7 @@ def test_rwkv_ops_native_op(rwkv7, monkeypatch, states, options):
     assert_alike(differentiate(ours, arguments), expected)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script_method"), reason="torch 2.16 has no TorchScript")
 def test_torchscript_calls_rwkv7_clampw(rwkv7):
     class Mixer(torch.jit.ScriptModule):
         def __init__(self):
