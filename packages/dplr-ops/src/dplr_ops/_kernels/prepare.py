@@ -28,7 +28,7 @@ from dplr_ops._kernels.inverse import (
     verdict,
 )
 from dplr_ops._kernels.operands import Operands
-from dplr_ops._kernels.triangles import bit_mask, lag, ones_under, pinned_lag, without_first_token
+from dplr_ops._kernels.triangles import after_first_token, lag, ones_under
 from ops_common._launch import pointer_operand
 from ops_common._launcher import launch
 from ops_common._recurrence.chunks import chunk_at
@@ -81,10 +81,7 @@ def _dplr_prepare(
     )
     Aqk, Aqb = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     Aak, Aab, largest = Aqk, Aqb, tl.zeros([CHUNK], tl.float32)
-    summed = without_first_token(bit_mask(pinned_lag(CHUNK) + 1))
-    if INVERT:
-        first = tl.zeros([1], tl.int32) + start
-        first = gather_rows(open_rows(w_rows, batch, head), first, first < stop, K)
+    summed = after_first_token(CHUNK)
     for column in range(0, K, COLUMNS):
         w_tile = load_tile(w, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
         a_tile = load_tile(a, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
@@ -113,6 +110,9 @@ def _dplr_prepare(
             Aqk = tl.dot(q_tile, k_tile.T, Aqk, input_precision=PRECISION)
             Aqb = tl.dot(q_tile, b_tile.T, Aqb, input_precision=PRECISION)
 
+    if INVERT:
+        first = tl.zeros([1], tl.int32) + start
+        first = gather_rows(open_rows(w_rows, batch, head), first, first < stop, K)
     if SCORE:
         apart = lag(CHUNK)
         if not INVERT:

@@ -11,21 +11,35 @@ def lag(CHUNK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def pinned_lag(CHUNK: tl.constexpr) -> tl.tensor:
-    """`lag` as a product, which pins whatever is made from it to the tensor cores' layout."""
-    token, term = tl.arange(0, CHUNK)[:, None], tl.arange(0, 16)[None, :]
-    left = tl.where(term == 0, token, tl.where(term == 1, 1, 0)).to(tl.float16)
-    right = tl.where(term == 0, 1, tl.where(term == 1, -token, 0)).to(tl.float16)
+def _pinned_differences(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """xᵢ − yⱼ as a product, which pins whatever is made from it to the tensor cores' layout."""
+    term = tl.arange(0, 16)[None, :]
+    left = tl.where(term == 0, x[:, None], tl.where(term == 1, 1, 0)).to(tl.float16)
+    right = tl.where(term == 0, 1, tl.where(term == 1, -y[:, None], 0)).to(tl.float16)
     return tl.dot(left, right.T)
 
 
 @triton.jit
-def bit_mask(x: tl.tensor) -> tl.tensor:
-    """16 ones where a whole number is positive. The compiler would undo a plain comparison.
+def pinned_lag(CHUNK: tl.constexpr) -> tl.tensor:
+    """`lag` in the tensor cores' layout."""
+    return _pinned_differences(tl.arange(0, CHUNK), tl.arange(0, CHUNK))
 
-    `x` must not be a product: ptxas 12.8 wrongly folds this clamp of one to a constant.
-    """
+
+@triton.jit
+def bit_mask(x: tl.tensor) -> tl.tensor:
+    """16 ones where a whole number is positive. The compiler would undo a plain comparison."""
     return tl.minimum(tl.maximum(-x, -1.0), 0.0).to(tl.int16)
+
+
+@triton.jit
+def after_first_token(CHUNK: tl.constexpr) -> tl.tensor:
+    """The `bit_mask` of 0 < j ≤ i.
+
+    One product makes it whole. Cut from `pinned_lag(CHUNK) + 1`, it is miscompiled by ptxas: to a
+    constant under Triton 3.9 if cut by a mask, and under Triton 3.6 if cut by a factor.
+    """
+    token = tl.arange(0, CHUNK)
+    return bit_mask(_pinned_differences(token + 1, tl.where(token == 0, CHUNK, token)))
 
 
 @triton.jit
@@ -54,4 +68,4 @@ def centring(upper: tl.tensor, token: tl.tensor) -> tl.tensor:
 @triton.jit
 def ones_under(mask: tl.tensor, token: tl.tensor) -> tl.tensor:
     """Weights of 1 under a `bit_mask`. It takes a `token` for the reason that `centring` gives."""
-    return (mask & (0x3F80 | token >> 31).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+    return (mask & 0x3F80 | (token >> 31).to(tl.int16)).to(tl.bfloat16, bitcast=True)
