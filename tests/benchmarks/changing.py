@@ -135,7 +135,8 @@ def growth(name: str) -> dict[str, float]:
 
 def run(baseline: Path | None) -> Report:
     """All processes compile at once. Then the versions take turns, so that they meet one host."""
-    versions = {"ours": []} | ({"baseline": [baseline]} if baseline else {})
+    versions: dict[str, list[Path]] = {"ours": []}
+    versions |= {"baseline": [baseline]} if baseline else {}
     names, choose = [*OPS, *decode.RULES], random.Random(0)
     with contextlib.ExitStack() as stack:
         workers = {
