@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import hashlib
+import math
 import os
 import sys
 
@@ -41,21 +43,14 @@ def _runs_kernels(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """Each test keeps a case, and the ops and other parameters take turns."""
-    tests, uses, dropped = collections.defaultdict(list), collections.Counter(), set()
+    """Each test keeps the cases whose ids hash lowest, so no other test changes its sample."""
+    tests, dropped = collections.defaultdict(list), set()
     for item in items:
         if hasattr(item, "callspec") and _runs_kernels(item) and "releases" not in item.keywords:
             tests[item.function].append(item)
-
-    def parameters(item):
-        return item.callspec.id.split("-")
-
     for cases in tests.values():
-        for _ in range(-(-len(cases) // config.option.one_in)):
-            chosen = min(cases, key=lambda item: sum(uses[x] for x in parameters(item)))
-            uses.update(parameters(chosen))
-            cases.remove(chosen)
-        dropped.update(cases)
+        cases.sort(key=lambda item: hashlib.sha256(item.nodeid.encode()).digest())
+        dropped.update(cases[math.ceil(len(cases) / config.option.one_in) :])
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 
@@ -85,11 +80,11 @@ def dtype(request):
 @pytest.fixture
 def short_segments(monkeypatch):
     """Cut sequences from 129 tokens, so that short tests reach the code for long ones."""
-    from ops_common._recurrence import plan  # the install tests run without it
+    from ops_common._linear import split  # the install tests run without it
 
-    monkeypatch.setattr(plan, "SHORTEST_SPAN", 64)
-    monkeypatch.setattr(plan, "LONGEST_UNCUT", 64)
-    monkeypatch.setattr(plan, "_processors", lambda device: 132)
+    monkeypatch.setattr(split, "SHORTEST_SPAN", 64)
+    monkeypatch.setattr(split, "LONGEST_UNCUT", 64)
+    monkeypatch.setattr(split, "_processors", lambda device: 132)
 
 
 @pytest.fixture(scope="session")
@@ -116,7 +111,7 @@ def poisoned_memory():
 @pytest.fixture(autouse=True)
 def no_earlier_plans():
     """A plan would outlive the constants that a test has patched."""
-    if module := sys.modules.get("ops_common._plans"):
+    if module := sys.modules.get("ops_common._runtime.plans"):
         module.plans.clear()
 
 

@@ -1,5 +1,6 @@
 """Development tasks. `nox --list` shows them; arguments after `--` go to the task's command."""
 
+import os
 from pathlib import Path
 
 import nox
@@ -24,6 +25,7 @@ AGAIN = (
     "common or transformers or triton and (test_accurate and types and bfloat16 or then_decode"
     " or cross_shards or test_packed and edge)"
 )
+QUICK = "test_accurate and types and bfloat16 or then_decode"
 
 
 def _develop(session: nox.Session, *extras: str) -> None:
@@ -53,6 +55,14 @@ def tests(session: nox.Session, triton: str) -> None:
         _test(session, triton, ["-k", AGAIN], ["--one-in=20", "-k", "not new_lengths"])
 
 
+@nox.session(reuse_venv=True)
+def quick(session: nox.Session) -> None:
+    """Run ruff, and check every op's accuracy on both backends, in under two minutes."""
+    _develop(session, "ruff", *RELEASES["3.9"])
+    session.run("ruff", "check")
+    session.run(*PARALLEL, "tests/contract", "-k", QUICK, *session.posargs)
+
+
 @nox.session
 @EACH_TRITON
 def exhaustive(session: nox.Session, triton: str) -> None:
@@ -74,11 +84,13 @@ def releases(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code and mypy on the source."""
-    session.install(TORCH, "hatchling", "matplotlib", "mypy", "pluggy", "ruff")
+    """Run ruff on all code, and mypy and the import linter on the source."""
+    session.install(TORCH, "hatchling", "import-linter", "matplotlib", "mypy", "pluggy", "ruff")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    sources = os.pathsep.join(f"{package}/src" for package in PACKAGES)
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources})
 
 
 @nox.session

@@ -2,9 +2,10 @@ import dataclasses
 
 import pytest
 
-from ops_common import _device, override_config
-from ops_common._configs import Config, Table, Tier
-from ops_common._device import Device
+from ops_common import override_config
+from ops_common._runtime import gpu
+from ops_common._runtime.configs import Config, Table, Tier
+from ops_common._runtime.gpu import Device
 
 
 def entries(size):
@@ -23,7 +24,7 @@ TABLE = Table(
     [("sm_90", 200, 128), ("sm_90", 199, 64), ("sm_200", 900, 64), ("gfx942", 99, 16)],
 )
 def test_the_tier_follows_architecture_and_shared_memory(monkeypatch, arch, shared, resident):
-    monkeypatch.setattr(_device, "current_device", lambda: Device(arch, shared, 1))
+    monkeypatch.setattr(gpu, "current_device", lambda: Device(arch, shared, 1))
     assert TABLE.lookup("k", 2, 64) == Config(resident, 16, 4, 1)
     assert TABLE.lookup("k", 2, 65) == Config(resident, 32, 4, 1)
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ops_common._patch import Patch, wrapped
+from ops_common._integrations.patch import Patch, wrapped
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations([1, 2, 3])), ids=str)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ops_common import override_config
-from ops_common._plans import cache, opaque, planned, plans
+from ops_common._runtime.plans import cache, opaque, planned, plans
 
 
 def counted(function):

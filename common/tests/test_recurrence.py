@@ -9,11 +9,11 @@ import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ops_common._recurrence import plan
-from ops_common._recurrence.chunks import fill_table
-from ops_common._recurrence.gather import Slots
-from ops_common._recurrence.inverse import inverse_precision, invert_unit_lower
-from ops_common._recurrence.segments import segment_at
+from ops_common._linear import split
+from ops_common._linear._kernels.chunks import fill_table
+from ops_common._linear._kernels.segments import segment_at
+from ops_common._linear._kernels.solve_tril import inverse_precision, invert_unit_lower
+from ops_common._linear._torch.chunks import Slots
 from ops_common.testing._accuracy import relative_error
 
 LENGTHS = st.lists(st.integers(0, 200), min_size=1, max_size=6)
@@ -53,7 +53,7 @@ def test_slots_hold_each_token_once(device, lengths, spare):
         for first, stop in itertools.pairwise(offsets.tolist())
         for start in range(first, stop, 32)
     ]
-    table = plan.allocate_table(offsets, offsets.new_empty(1, length), 32)
+    table = split.allocate_table(offsets, offsets.new_empty(1, length), 32)
     fill_table(offsets.long().repeat_interleave(2)[::2], table, length, 32)
     assert torch.equal(table.offsets, offsets)
     assert [[start, stop] for start, stop in table.bounds.tolist() if start < stop] == expected
@@ -93,6 +93,6 @@ def test_segments_cover_each_sequence_and_share_no_cut(device, lengths, spare):
 
 @given(batch=st.integers(1, 4), length=st.integers(1, 2**20), programs=st.integers(1, 4))
 def test_there_is_room_for_every_cut(device, batch, length, programs):
-    split = plan.plan_split(batch, length, programs, 64, torch.device(device))
-    assert split.span % 64 == 0
-    assert batch * split.cuts <= plan.cut_capacity(batch, length, programs, torch.device(device))
+    found = split.plan_split(batch, length, programs, 64, torch.device(device))
+    assert found.span % 64 == 0
+    assert batch * found.cuts <= split.cut_capacity(batch, length, programs, torch.device(device))

@@ -3,15 +3,15 @@ import torch
 import triton
 import triton.language as tl
 
-from ops_common import _device
-from ops_common._interpreter import mend_bfloat16
-from ops_common._launch import aligned, operand, pointer_operand, staged
-from ops_common._tile import gather_rows, load_tile, masked_exp2, open_rows, store_tile
+from ops_common._kernels.interpreter import mend_bfloat16
+from ops_common._kernels.operands import aligned, operand, pointer_operand, staged
+from ops_common._kernels.tile import gather_rows, load_tile, masked_exp2, open_rows, store_tile
+from ops_common._runtime import gpu
 
 
 @pytest.fixture(autouse=True)
 def mended():
-    if _device.interpreting():
+    if gpu.interpreting():
         mend_bfloat16()
 
 

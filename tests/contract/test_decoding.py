@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import opregistry
-from ops_common._recurrence.pools import Requests
+from ops_common._linear.pools import Requests
 from ops_common.testing._accuracy import TOLERANCES, relative_error
 from ops_common.testing._offline import CARDS, compiling_for, defects
 from ops_common.testing._op import Op
@@ -200,7 +200,7 @@ def test_an_unchecked_fault_writes_nothing(rule, monkeypatch, slots, accepted, o
 def test_sequences_that_share_a_slot_write_nothing(rule, monkeypatch, slots, spoilt, few):
     """Sequence 3 is empty and sequence 4 is padding, so their slots clash with none."""
     monkeypatch.setattr(Requests, "check", lambda self: None)
-    monkeypatch.setattr("ops_common._recurrence.walk._FEW", few)
+    monkeypatch.setattr("ops_common._linear._kernels.fused_recurrent._FEW", few)
     pages, example = faulty_call(rule, slots, None, [0, 1, 2, 3, 3, 4])
     before = pages.clone()
     out, pool = rule.call(**example.arguments)
@@ -287,7 +287,7 @@ def test_a_pooled_step_is_traced_and_its_graph_refuses_a_backward(rule, same_bit
 def test_fake_tensors_launch_nothing(rule, monkeypatch):
     example = rule.example(length=1)
     rule.call(**example.arguments)
-    monkeypatch.setattr("ops_common._plans.cache._describe", None)
+    monkeypatch.setattr("ops_common._runtime.plans.cache._describe", None)
     with torch._subclasses.FakeTensorMode() as mode:
         fakes = {name: mode.from_tensor(x) for name, x in example.floats.items()}
         out, _ = rule.call(**example.replace(**fakes).arguments)
@@ -371,7 +371,9 @@ def test_a_step_is_one_launch(name):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         rule.call(**example.arguments)
         torch.cuda.synchronize()
-    assert [x.name for x in profile.events() if x.device_type.name == "CUDA"] == ["_walk"]
+    assert [x.name for x in profile.events() if x.device_type.name == "CUDA"] == [
+        "_fused_recurrent"
+    ]
 
 
 @pytest.mark.gpu

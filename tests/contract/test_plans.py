@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opregistry
-from ops_common._plans import plans
+from ops_common._runtime.plans import plans
 from ops_common.testing._op import Op, unplanned
 
 

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from ops_common._plans import plans
-from ops_common._recurrence import plan
+from ops_common._linear import split
+from ops_common._runtime.plans import plans
 from ops_common.testing._accuracy import cotangent, measure, require, tensors
 from ops_common.testing._op import Op, plain_kernels
 
@@ -177,16 +177,16 @@ def test_tensors_on_another_gpu(any_op):
 @pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "chunk_rwkv7"])
 @pytest.mark.parametrize("sizes", [{"key": 24}, {"key": 64, "value": 64}], ids=["small", "64"])
 def test_a_backward_in_two_halves(name, sizes, device, monkeypatch):
-    monkeypatch.setattr(plan, "_processors", lambda device: 1)
+    monkeypatch.setattr(split, "_processors", lambda device: 1)
     op = Op(name, "triton", device, torch.bfloat16)
     example = op.example(batch=4, length=70, group=4, **sizes)
     if "g" in example.arguments:
         rate, bias = torch.tensor([[-3.0] * 4, [0.5] * 4], device=device)
         example = example.replace(use_gate_in_kernel=True, A_log=rate, dt_bias=bias)
     whole = op.run(example)
-    monkeypatch.setattr(plan, "LEAST_HALVED", 0)
+    monkeypatch.setattr(split, "LEAST_HALVED", 0)
     plans.clear()
-    assert plan.worth_halving(example.arguments["k"], example.arguments["v"])
+    assert split.worth_halving(example.arguments["k"], example.arguments["v"])
     halved = op.run(example)
     require(measure(halved, op.reference, example))
     for result in halved, op.run(example), op.run(example):

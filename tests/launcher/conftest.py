@@ -11,8 +11,8 @@ from unittest import mock
 import pytest
 import torch
 
-from ops_common import _backend
-from ops_common._plans import plans
+from ops_common._runtime import backends
+from ops_common._runtime.plans import plans
 from ops_common.testing._offline import CARDS
 
 WORD = ctypes.c_uint64
@@ -133,7 +133,7 @@ def cuda(libcuda, monkeypatch):
     }.items():
         monkeypatch.setattr(libcuda.driver, name, function)
     monkeypatch.setattr(driver, "_active", libcuda.driver)
-    monkeypatch.setattr(_backend, "TRITON_DEVICES", ("cpu",))
+    monkeypatch.setattr(backends, "TRITON_DEVICES", ("cpu",))
     libcuda.launches.clear()
     create = CompiledKernel.__init__
 

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 
 import opregistry
-from ops_common import _device
-from ops_common._launcher import launch
-from ops_common._plans import planned, plans
-from ops_common._recurrence import plan
+from ops_common._kernels.launcher import launch
+from ops_common._linear import split
+from ops_common._runtime import gpu
+from ops_common._runtime.plans import planned, plans
 from ops_common.testing._offline import CARDS, defects
 from ops_common.testing._op import Op, unplanned
 
@@ -86,8 +86,8 @@ def every_release(*case):
 def test_a_plan_launches_the_twins_as_triton_would(
     cuda, launches_of, monkeypatch, name, size, packed, twins
 ):
-    monkeypatch.setattr(plan, "_processors", lambda device: 132 if packed else 1)
-    monkeypatch.setattr(plan, "LEAST_HALVED", 0)
+    monkeypatch.setattr(split, "_processors", lambda device: 132 if packed else 1)
+    monkeypatch.setattr(split, "LEAST_HALVED", 0)
     op = Op(name, "triton", "cpu", torch.bfloat16)
     if name.startswith("fused"):
         op.run = lambda example: op.call(**example.arguments)
@@ -213,7 +213,7 @@ def test_an_integer_that_outgrows_32_bits_arrives_whole(cuda, before, after):
 
 
 def test_a_card_below_sm_80_is_refused(cuda, monkeypatch):
-    monkeypatch.setattr(_device, "current_device", lambda: _device.Device("sm_75", 65_536, 40))
+    monkeypatch.setattr(gpu, "current_device", lambda: gpu.Device("sm_75", 65_536, 40))
     for name in opregistry.names():
         op = Op(name, "triton", "cpu", torch.float16)
         with pytest.raises(ValueError, match=r"sm_75.*backend='torch'"):

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from ops_common._plans import plans
+from ops_common._runtime.plans import plans
 from ops_common.testing._accuracy import tensors
 from ops_common.testing._op import Op
 

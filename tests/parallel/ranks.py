@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import opregistry
-from ops_common._recurrence import plan
+from ops_common._linear import split
 from ops_common.testing import Example
 from ops_common.testing._accuracy import cotangent, differentiate
 
@@ -28,7 +28,7 @@ def _start(rank: int, ranks: int, folder: Path, backend: str) -> None:
     torch.use_deterministic_algorithms(True, warn_only=True)
     hasten_interpreter(setattr)
     # Short shards are cut too.
-    plan.SHORTEST_SPAN = plan.LONGEST_UNCUT = 64
+    split.SHORTEST_SPAN = split.LONGEST_UNCUT = 64
     timeout = datetime.timedelta(seconds=_TIMEOUT)
     dist.init_process_group(backend, f"file://{folder}/store", timeout, ranks, rank)
     # The smaller groups are the last processes, so that their ranks differ from the global ones.

@@ -7,7 +7,7 @@ import time
 import torch
 
 from opregistry._registry import get, spec
-from ops_common._device import current_device
+from ops_common._runtime.gpu import current_device
 from ops_common.testing import Sizes, compare, make_example
 from ops_common.testing._accuracy import evaluate
 
@@ -17,7 +17,7 @@ def _why_untuned(dtype: torch.dtype) -> str | None:
         return "there is no GPU"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    from ops_common._releases import SUPPORTED
+    from ops_common._kernels.releases import SUPPORTED
 
     if (arch := current_device().arch) != "sm_90":
         return f"they are for sm_90 (H100, H200), and this is {arch}"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ops_common._recurrence.plan import plan_scan
+from ops_common._linear.split import plan_scan
 
 pytestmark = pytest.mark.usefixtures("short_segments")
 

@@ -7,7 +7,7 @@ import torch
 
 from dplr_ops import _examples, _reference, chunk_rwkv7
 from dplr_ops._configs import TABLE
-from ops_common import _device
+from ops_common._runtime import gpu
 from ops_common.testing import Sizes, assert_accurate, make_example
 from ops_common.testing._accuracy import TOLERANCES, differentiate, measure, relative_error, require
 from ops_common.testing._offline import CARDS, compiling_for, defects, offline_cases
@@ -79,7 +79,7 @@ def test_float32_products_are_not_pipelined():
 @pytest.mark.parametrize("arch", ["sm_100", "sm_103", "sm_110"])
 def test_no_entry_takes_tcgen05(arch):
     """Triton uses it with 4 or 8 warps, and miscompiles it: issues 9871, 10590 and 10821."""
-    entries = TABLE.tier(_device.Device(arch, 232_448, 148)).entries
+    entries = TABLE.tier(gpu.Device(arch, 232_448, 148)).entries
     assert {config.warps for entry in entries.values() for config in entry.values()} <= {2, 16}
 
 
@@ -112,9 +112,9 @@ def test_small_ragged_case(itemsize, width, variant):
 
 @pytest.mark.parametrize(("arch", "width"), [("sm_90", 72), ("sm_80", 40), ("sm_89", 72)])
 def test_every_tiers_tiles_fit_awkward_sizes(monkeypatch, arch, width):
-    if not _device.interpreting():
+    if not gpu.interpreting():
         pytest.skip("other cards' tiles run in the interpreter")
     (card,) = (card for card in CARDS if card.arch == arch)
-    monkeypatch.setattr(_device, "current_device", lambda: card)
+    monkeypatch.setattr(gpu, "current_device", lambda: card)
     example = call("packed", torch.bfloat16, width, "cpu", 120)
     assert_accurate(triton_op, _reference.chunk_rwkv7, example)

@@ -211,7 +211,7 @@ def test_a_row_that_overruns_unseen_gives_nan_and_the_others_are_served(
     stream, length, monkeypatch
 ):
     """The host does not read a GPU's positions."""
-    monkeypatch.setattr("eva_ops._decode._refuse_overrun", lambda p: None)
+    monkeypatch.setattr("eva_ops._ops.decode._refuse_overrun", lambda p: None)
     x = stream(44 + length, max_len=45)
     x.hide(torch.arange(44 + length) >= torch.tensor([[0], [41]]))
     x.feed(0, 44)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ops_common._backend import load_backend
+from ops_common._runtime.backends import load_backend
 
 RUNS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 40)), max_size=6)
 

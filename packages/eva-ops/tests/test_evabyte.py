@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from eva_ops import _evabyte, _reference, patch_evabyte
+from eva_ops import _reference, patch_evabyte
+from eva_ops._integrations import evabyte
 
 WINDOW, CHUNK, SCALE = 8, 2, 0.3
 
@@ -147,7 +148,7 @@ def calls(monkeypatch):
         return call
 
     for name in ("eva_attention", "eva_prep_kv", "eva_agg"):
-        monkeypatch.setattr(_evabyte, name, spy(name, getattr(_evabyte, name)))
+        monkeypatch.setattr(evabyte, name, spy(name, getattr(evabyte, name)))
     return log
 
 

@@ -8,7 +8,7 @@ import torch
 import eva_ops
 from eva_ops import _examples, _reference
 from eva_ops._configs import STEP_TABLE, TABLE
-from ops_common import _device
+from ops_common._runtime import gpu
 from ops_common.testing import Sizes, assert_accurate, make_example
 from ops_common.testing._accuracy import differentiate, measure, require
 from ops_common.testing._offline import compiling_for, defects, offline_cases
@@ -107,7 +107,7 @@ def _distinct_tilings():
     ("window", "chunk", "length"), [(48, 4, 110), (512, 256, 530), (64, 1, 200)]
 )
 def test_every_cards_tiles_fit_awkward_windows(monkeypatch, entry, window, chunk, length):
-    if not _device.interpreting():
+    if not gpu.interpreting():
         pytest.skip("other cards' tiles run in the interpreter")
     monkeypatch.setattr(TABLE, "lookup", lambda kernel, itemsize, head_size: entry[kernel])
     call = make_example(_examples.eva_attention, Sizes(length=length), torch.float32, "cpu")

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from ops_common._recurrence import plan
-from ops_common._recurrence.plan import plan_scan
+from ops_common._linear import split
+from ops_common._linear.split import plan_scan
 from ops_common.testing._accuracy import relative_error
 
 pytestmark = pytest.mark.usefixtures("short_segments")
@@ -39,7 +39,7 @@ def test_accurate(triton_rule, dtype, sizes):
 @pytest.mark.parametrize("packed", [False, True])
 def test_maps_skip_only_what_is_forgotten(triton_rule, monkeypatch, packed):
     """Segments of four chunks. One token wipes the state early in some, and late in others."""
-    monkeypatch.setattr(plan, "SHORTEST_SPAN", 128)
+    monkeypatch.setattr(split, "SHORTEST_SPAN", 128)
     example = persistent(triton_rule, torch.float32, length=500, group=2)
     example.arguments["g"][0, [70, 140, 370], 0] = -50
     example.arguments["g"][0, [10, 200, 420], 1] = -50
@@ -48,7 +48,7 @@ def test_maps_skip_only_what_is_forgotten(triton_rule, monkeypatch, packed):
 
 def test_unnormalised_keys_may_outgrow_the_decay(triton_rule, monkeypatch):
     """Each step multiplies the state by −2 and its decay by a half, so nothing is forgotten."""
-    monkeypatch.setattr(plan, "SHORTEST_SPAN", 256)
+    monkeypatch.setattr(split, "SHORTEST_SPAN", 256)
     example = triton_rule.example(torch.float32, length=600, key=1, value=4)
     ones = torch.ones_like(example.arguments["g"])
     example = example.replace(k=2 * ones[..., None], beta=0.75 * ones, g=-math.log(2) * ones)

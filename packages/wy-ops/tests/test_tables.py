@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import wy_ops
-from ops_common import _device
+from ops_common._runtime import gpu
 from ops_common.testing import Example, Sizes, assert_accurate, make_example
 from ops_common.testing._accuracy import TOLERANCES, differentiate, measure, relative_error, require
 from ops_common.testing._offline import CARDS, compiling_for, defects, offline_cases
 from wy_ops import _examples, _reference
 from wy_ops._configs import TABLE
-from wy_ops._transformers.convolution import short_convolution
+from wy_ops._integrations.transformers.convolution import short_convolution
 
 KEYS = sorted({key for tier in TABLE.tiers for key in tier.entries})
 TYPES = {2: [torch.bfloat16, torch.float16], 4: [torch.float32]}
@@ -81,7 +81,7 @@ def test_hoppers_gradients_take_no_tiles_of_32_columns_with_4_warps():
 @pytest.mark.parametrize("arch", ["sm_100", "sm_103", "sm_110"])
 def test_no_entry_takes_tcgen05(arch):
     """Triton uses it with 4 or 8 warps, and miscompiles it: issues 9871, 10590 and 10821."""
-    entries = TABLE.tier(_device.Device(arch, 232_448, 148)).entries
+    entries = TABLE.tier(gpu.Device(arch, 232_448, 148)).entries
     assert {config.warps for entry in entries.values() for config in entry.values()} <= {2, 16}
 
 
@@ -140,7 +140,7 @@ def test_small_ragged_case(itemsize, width, variant):
 @pytest.mark.usefixtures("short_segments")
 @pytest.mark.parametrize("arch", ["sm_90", "sm_80", "sm_89"])
 def test_every_tiers_tiles_fit_awkward_sizes(monkeypatch, arch):
-    if not _device.interpreting():
+    if not gpu.interpreting():
         pytest.skip("other cards' tiles run in the interpreter")
     (card,) = (card for card in CARDS if card.arch == arch)
     entry = TABLE.tier(card).entries[2, 128]

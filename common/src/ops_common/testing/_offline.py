@@ -8,10 +8,10 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from ops_common import _backend
-from ops_common._configs import Table
-from ops_common._device import Device
-from ops_common._plans import plans
+from ops_common._runtime import backends
+from ops_common._runtime.configs import Table
+from ops_common._runtime.gpu import Device
+from ops_common._runtime.plans import plans
 from ops_common.testing._machine_code import miscompiled
 
 CARDS = (
@@ -66,7 +66,7 @@ def _driver(card: Device) -> SimpleNamespace:
     properties = {"max_shared_mem": card.shared_memory, "multiprocessor_count": card.processors}
     return SimpleNamespace(
         get_current_target=lambda: target,
-        # Triton and `_device` cache by index, so each card gets one that no real GPU has.
+        # Triton and `gpu` cache by index, so each card gets one that no real GPU has.
         get_current_device=lambda: 1000 + CARDS.index(card),
         set_current_device=lambda index: None,
         get_current_stream=lambda index: 0,
@@ -93,8 +93,8 @@ def compiling_for(card: Device) -> Iterator[list[Any]]:
     caller = threading.current_thread()
     with (
         mock.patch.object(driver, "_active", _driver(card)),
-        mock.patch.object(_backend, "TRITON_DEVICES", ("cpu",)),
-        mock.patch.multiple("ops_common._launcher", load=load, bind=lambda *args: "pass"),
+        mock.patch.object(backends, "TRITON_DEVICES", ("cpu",)),
+        mock.patch.multiple("ops_common._kernels.launcher", load=load, bind=lambda *args: "pass"),
         mock.patch.dict(plans, clear=True),
     ):
         yield kernels

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import opregistry
-from ops_common import _configs
+from ops_common._runtime import configs
 from ops_common.testing._accuracy import assert_accurate, evaluate
 from ops_common.testing._examples import Example, Sizes, make_example
 
@@ -52,7 +52,7 @@ class Op:
 def unplanned() -> contextlib.AbstractContextManager[Any]:
     """Inside, planned functions run as they are written, with Triton's ordinary launches."""
     return mock.patch.multiple(
-        "ops_common._plans.cache",
+        "ops_common._runtime.plans.cache",
         plans={},
         _extend_and_run=lambda function, key, args: function(*args),
     )
@@ -62,6 +62,6 @@ def unplanned() -> contextlib.AbstractContextManager[Any]:
 def plain_kernels() -> Iterator[None]:
     """Inside, no op that has been loaded uses a Gluon twin."""
     with contextlib.ExitStack() as stack:
-        for kernel in sorted(_configs._kernels):
-            stack.enter_context(_configs.override_config(kernel, gluon=False))
+        for kernel in sorted(configs._kernels):
+            stack.enter_context(configs.override_config(kernel, gluon=False))
         yield

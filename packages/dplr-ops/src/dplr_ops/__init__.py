@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from ops_common._exports import lazy_exports
+from ops_common._runtime.exports import lazy_exports
 
 if TYPE_CHECKING:
     from dplr_ops import compat
-    from dplr_ops._delta_rule import chunk_dplr_delta_rule, chunk_rwkv7
-    from dplr_ops._recurrent import fused_recurrent_dplr_delta_rule, fused_recurrent_rwkv7
+    from dplr_ops._ops.chunk import chunk_dplr_delta_rule, chunk_rwkv7
+    from dplr_ops._ops.fused_recurrent import fused_recurrent_dplr_delta_rule, fused_recurrent_rwkv7
 
 __all__ = [
     "chunk_dplr_delta_rule",
@@ -19,8 +19,8 @@ __all__ = [
 
 __getattr__, __dir__ = lazy_exports(
     globals(),
-    chunk_dplr_delta_rule="_delta_rule",
-    chunk_rwkv7="_delta_rule",
-    fused_recurrent_dplr_delta_rule="_recurrent",
-    fused_recurrent_rwkv7="_recurrent",
+    chunk_dplr_delta_rule="_ops.chunk",
+    chunk_rwkv7="_ops.chunk",
+    fused_recurrent_dplr_delta_rule="_ops.fused_recurrent",
+    fused_recurrent_rwkv7="_ops.fused_recurrent",
 )

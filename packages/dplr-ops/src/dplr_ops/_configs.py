@@ -8,9 +8,9 @@ sm_90's 16-bit entries were tuned on an H100, in bfloat16 at sizes 64 and 128. T
 shared memory.
 """
 
-from ops_common._configs import Config, Table, Tier
-from ops_common._recurrence.blackwell import blackwell_tier
-from ops_common._recurrence.step_configs import step_table
+from ops_common._linear.blackwell import blackwell_tier
+from ops_common._linear.step_configs import step_table
+from ops_common._runtime.configs import Config, Table, Tier
 
 
 def _entry(scan: Config, prepare: Config, gradients: Config, **others: Config) -> dict[str, Config]:
@@ -34,7 +34,7 @@ _HOPPER = {
         Config(64, 16, 4, 2, True),
         Config(16, 64, 4, 1),
         Config(128, 64, 4, 1, True, gluon=True),
-        # The inverse is bound by latency, and 128 registers let four programs share a processor.
+        # The inverse is bound by latency, and 128 registers let four programs share an SM.
         invert=Config(16, 64, 4, 1, True, registers=128, gluon=True),
         levels=Config(16, 64, 4, 1, gluon=True),
         fused_scan=Config(64, 16, 4, 2, True, gluon=True),

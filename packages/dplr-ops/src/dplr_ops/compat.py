@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from dplr_ops._arguments import check_rows
-from dplr_ops._delta_rule import chunk_rwkv7
-from ops_common._backend import Backend
-from ops_common._checks import (
+from dplr_ops._ops.arguments import check_rows
+from dplr_ops._ops.chunk import chunk_rwkv7
+from ops_common._linear.operator import state_shape
+from ops_common._runtime.backends import Backend
+from ops_common._runtime.checks import (
     FLOAT,
     MAX_HEAD_SIZE,
     check_flag,
@@ -14,7 +15,6 @@ from ops_common._checks import (
     check_shape,
     check_type,
 )
-from ops_common._recurrence.operator import state_shape
 
 __all__ = ["generalized_delta_rule", "rwkv7_clampw"]
 

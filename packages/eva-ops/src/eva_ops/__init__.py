@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from ops_common._exports import lazy_exports
+from ops_common._runtime.exports import lazy_exports
 
 if TYPE_CHECKING:
     from eva_ops import compat
-    from eva_ops._agg import eva_agg
-    from eva_ops._attention import eva_attention
     from eva_ops._cache import EvaCache
-    from eva_ops._decode import eva_decode
-    from eva_ops._evabyte import patch_evabyte
-    from eva_ops._prep_kv import eva_prep_kv
+    from eva_ops._integrations.evabyte import patch_evabyte
+    from eva_ops._ops.agg import eva_agg
+    from eva_ops._ops.attention import eva_attention
+    from eva_ops._ops.decode import eva_decode
+    from eva_ops._ops.prep_kv import eva_prep_kv
 
 __all__ = [
     "EvaCache",
@@ -26,9 +26,9 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     globals(),
     EvaCache="_cache",
-    eva_agg="_agg",
-    eva_attention="_attention",
-    eva_decode="_decode",
-    eva_prep_kv="_prep_kv",
-    patch_evabyte="_evabyte",
+    eva_agg="_ops.agg",
+    eva_attention="_ops.attention",
+    eva_decode="_ops.decode",
+    eva_prep_kv="_ops.prep_kv",
+    patch_evabyte="_integrations.evabyte",
 )

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eva_ops._arguments import check_window
-from ops_common._checks import (
+from eva_ops._ops.arguments import check_window
+from ops_common._runtime.checks import (
     BOOL,
     FLOAT,
     MAX_HEAD_SIZE,
@@ -26,7 +26,7 @@ from ops_common._checks import (
     check_shape,
     check_type,
 )
-from ops_common._sizes import cdiv, padded
+from ops_common._runtime.sizes import cdiv, padded
 
 _ROWS = ("type bool, int32 or int64", BOOL[1] + OFFSETS[1])
 

@@ -5,7 +5,7 @@ sm_90's 16-bit entries were timed on an H100. The others are chosen to fit the c
 
 import dataclasses
 
-from ops_common._configs import Config, Table, Tier
+from ops_common._runtime.configs import Config, Table, Tier
 
 
 def _entry(

@@ -1,7 +1,7 @@
 """The registry's entry point. It must not import torch."""
 
 from opregistry import OpSpec, hookimpl
-from ops_common._exports import op_specs
+from ops_common._runtime.exports import op_specs
 
 _SUMMARIES = {
     "eva_prep_kv": "Pool each chunk of keys and values into one EVA summary",

@@ -4,7 +4,7 @@
 holds the start and the stop of the token's document (or run of padding), and the origin that
 windows and chunks are counted from: 0 for `doc_ids`, the start for `cu_seqlens`, and −1 for
 padding. In one rank's shard, the last document stops one token past the end, since later ranks may
-read its last summaries. `_exchange` gives the first one a negative start.
+read its last summaries. `_context_parallel` gives the first one a negative start.
 """
 
 from typing import NamedTuple

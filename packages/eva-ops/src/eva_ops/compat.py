@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from eva_ops._agg import eva_agg
-from eva_ops._prep_kv import eva_prep_kv
+from eva_ops._ops.agg import eva_agg
+from eva_ops._ops.prep_kv import eva_prep_kv
 
 __all__ = ["eva_agg_func_triton", "eva_prep_kv_func_triton", "triton_eva_prep_kv_fwd"]
 

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from ops_common._exports import lazy_exports
+from ops_common._runtime.exports import lazy_exports
 
 if TYPE_CHECKING:
     from wy_ops import compat
-    from wy_ops._delta_rule import chunk_gated_delta_rule
-    from wy_ops._prepare import wy_prepare
-    from wy_ops._recurrent import fused_recurrent_gated_delta_rule
-    from wy_ops._transformers import patch_transformers
+    from wy_ops._integrations.transformers import patch_transformers
+    from wy_ops._ops.chunk import chunk_gated_delta_rule
+    from wy_ops._ops.fused_recurrent import fused_recurrent_gated_delta_rule
+    from wy_ops._ops.prepare import wy_prepare
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -21,8 +21,8 @@ __all__ = [
 
 __getattr__, __dir__ = lazy_exports(
     globals(),
-    chunk_gated_delta_rule="_delta_rule",
-    fused_recurrent_gated_delta_rule="_recurrent",
-    patch_transformers="_transformers",
-    wy_prepare="_prepare",
+    chunk_gated_delta_rule="_ops.chunk",
+    fused_recurrent_gated_delta_rule="_ops.fused_recurrent",
+    patch_transformers="_integrations.transformers",
+    wy_prepare="_ops.prepare",
 )

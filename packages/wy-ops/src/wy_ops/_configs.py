@@ -11,9 +11,9 @@ illegal accesses there in kernels like `gradients` at 32 columns and 4 warps (Tr
 
 import dataclasses
 
-from ops_common._configs import Config, Table, Tier
-from ops_common._recurrence.blackwell import blackwell_tier
-from ops_common._recurrence.step_configs import step_table
+from ops_common._linear.blackwell import blackwell_tier
+from ops_common._linear.step_configs import step_table
+from ops_common._runtime.configs import Config, Table, Tier
 
 
 def _scan(values: int, warps: int, stages: int, descriptors: bool = False) -> Config:
@@ -59,7 +59,7 @@ _FLOAT32 = {
 }
 
 _HOPPER_CHUNKS = {
-    # The inverse is bound by latency, and 128 registers let four programs share a processor.
+    # The inverse is bound by latency, and 128 registers let four programs share an SM.
     "prepare": _limited(_stream(64, 4, 3, True), 128),
     "represent": _stream(128, 4, 2),
     "grad_represent": _stream(64, 4, 3),

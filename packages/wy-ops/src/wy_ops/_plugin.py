@@ -1,7 +1,7 @@
 """The registry's entry point. It must not import torch."""
 
 from opregistry import OpSpec, hookimpl
-from ops_common._exports import op_specs
+from ops_common._runtime.exports import op_specs
 
 _SUMMARIES = {
     "chunk_gated_delta_rule": "The gated delta rule, for training and prefill",

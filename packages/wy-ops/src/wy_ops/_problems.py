@@ -5,8 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ops_common._dtypes import working_type
-from ops_common._recurrence.plan import ChunkTable, allocate_cuts, allocate_table, plan_scan
+from ops_common._linear.split import ChunkTable, allocate_cuts, allocate_table, plan_scan
+from ops_common._runtime.dtypes import working_type
+
+# What A_log has beyond this is added to the softplus' argument instead, so that e^A_log is finite.
+# That changes nothing: either the softplus is an exponential there, or the state is wiped anyway.
+LARGEST_A_LOG = 40.0
 
 
 class DeltaRule(NamedTuple):
@@ -42,7 +46,7 @@ DELTA_RULE = (
 VECTORS = 8
 
 
-class Prepared(NamedTuple):
+class Saved(NamedTuple):
     """The Triton forward's work that the backward uses again."""
 
     vectors: Tensor
@@ -60,10 +64,10 @@ class Prepared(NamedTuple):
         return ChunkTable(self.bounds, self.offsets)
 
 
-def allocate_prepared(p: DeltaRule, training: bool, sharded: bool) -> Prepared:
+def allocate_saved(p: DeltaRule, training: bool, sharded: bool) -> Saved:
     plan, heads = plan_scan(p.k, p.v), p.v.shape[2]
     slots = plan.slots(p.cu_seqlens)
-    return Prepared(
+    return Saved(
         p.v.new_empty(slots, heads, VECTORS, plan.chunk, dtype=torch.float32),
         p.v.new_empty(slots, heads, 2 * plan.chunk, plan.chunk, dtype=working_type(p.v.dtype)),
         *allocate_cuts(p.k, p.v, sharded),

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops_common._backend import Backend, choose_backend
-from ops_common._checks import FLOAT, check_flag, check_shape, check_type
-from ops_common._dtypes import accumulator
-from ops_common._sequences import own_offsets
-from wy_ops import _operators
-from wy_ops._arguments import check_chunk_size, check_kv
+from ops_common._runtime.backends import Backend, choose_backend
+from ops_common._runtime.checks import FLOAT, check_flag, check_shape, check_type
+from ops_common._runtime.dtypes import accumulator
+from ops_common._runtime.varlen import own_offsets
+from wy_ops._ops import operators
+from wy_ops._ops.arguments import check_chunk_size, check_kv
 
 __all__ = ["bwd_prepare_wy_repr", "fwd_prepare_wy_repr", "fwd_recompute_w_u"]
 
@@ -78,7 +78,7 @@ def fwd_prepare_wy_repr(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`w`, `u`, and the matrices `Aw` and `Au`, which have a row for each token."""
     call = _Call(k, v, beta, offsets, head_first, chunk_size, backend)
-    return call.results(_operators.represent(*call.common, call.gate("g", g), 2), k, v, k, k)
+    return call.results(operators.represent(*call.common, call.gate("g", g), 2), k, v, k, k)
 
 
 def fwd_recompute_w_u(
@@ -97,7 +97,7 @@ def fwd_recompute_w_u(
     """`w` and `u` from the matrices."""
     call = _Call(k, v, beta, offsets, head_first, chunk_size, backend)
     matrices = call.rows("Aw", Aw, call.chunk), call.rows("Au", Au, call.chunk)
-    return call.results(_operators.recompute(*call.common, *matrices), k, v)
+    return call.results(operators.recompute(*call.common, *matrices), k, v)
 
 
 def bwd_prepare_wy_repr(
@@ -119,7 +119,7 @@ def bwd_prepare_wy_repr(
     """`dk`, `dv`, `dbeta` and `dg`. `Au` follows from `Aw` and `g`, so it is not read."""
     call = _Call(k, v, beta, offsets, head_first, chunk_size, backend)
     call.rows("Au", Au, call.chunk)
-    grads = _operators.represent_backward(
+    grads = operators.represent_backward(
         *call.common,
         call.gate("g", g),
         call.rows("Aw", Aw, call.chunk),

@@ -12,8 +12,8 @@ import torch
 
 import wy_ops
 from ops_common.testing._accuracy import assert_alike, cotangent
-from wy_ops._transformers import adapters, families
-from wy_ops._transformers.tiny import VOCABULARY, tiny_model
+from wy_ops._integrations.transformers import adapters, families
+from wy_ops._integrations.transformers.tiny import VOCABULARY, tiny_model
 
 # Shorter than the convolution, and longer than a chunk.
 LENGTHS = (5, 1, 2, 37, 3)

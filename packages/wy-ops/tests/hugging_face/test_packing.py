@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import wy_ops
 from ops_common.testing._accuracy import assert_alike
-from wy_ops._transformers.tiny import remembering, tiny_config
+from wy_ops._integrations.transformers.tiny import remembering, tiny_config
 
 from .conftest import LENGTHS, assert_same, cache_of, patched, solo, with_gradients
 
@@ -332,7 +332,7 @@ def test_a_graph_that_cannot_separate_documents_asserts(build, packed, marks, de
 
 def test_offsets_need_no_value_on_the_host(packed):
     """As in a CUDA graph. A meta tensor has none to read."""
-    from wy_ops._transformers.documents import find_documents
+    from wy_ops._integrations.transformers.documents import find_documents
 
     rows = packed["input_ids"].to("meta")
     documents = find_documents(rows, {"cu_seq_lens_q": packed["cu_seq_lens_q"].to("meta")})

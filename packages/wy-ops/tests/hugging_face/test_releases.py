@@ -11,7 +11,7 @@ import torch
 
 import wy_ops
 from ops_common.testing._accuracy import relative_error
-from wy_ops._transformers import adapters, families, handlers, rollback
+from wy_ops._integrations.transformers import adapters, families, handlers, rollback
 
 from .conftest import assert_same, solo
 
@@ -33,7 +33,7 @@ def snapshot(installed):
 def newer(monkeypatch):
     """A later release, with one family to keep the self-check short."""
     monkeypatch.setattr("transformers.__version__", "5.170.0")
-    monkeypatch.setattr("wy_ops._transformers.tested_names", lambda: ["qwen3_5"])
+    monkeypatch.setattr("wy_ops._integrations.transformers.tested_names", lambda: ["qwen3_5"])
 
 
 def test_the_handle_lists_every_family(transformers):

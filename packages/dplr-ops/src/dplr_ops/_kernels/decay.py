@@ -9,13 +9,13 @@ In the forward, m is the first token's G less a constant, so no later token chan
 one rounds, and the first token's q̃ and k̃ are exact. In the backward, where later tokens matter
 anyway, m is half of the chunk's total, which leaves the most range.
 
-The factors stay in range only while the total does. `halving` takes the other chunks.
+The factors stay in range only while the total does. `subchunk_decay` takes the other chunks.
 """
 
 import triton
 import triton.language as tl
 
-from ops_common._tile import Value, exp, rounded_operand, to_bfloat16, to_type
+from ops_common._kernels.tile import Value, exp, rounded_operand, to_bfloat16, to_type
 
 # The most that |G − m| is in a mild chunk of 64 tokens. It leaves the state 10^±20 of float32's
 # range. Shorter chunks get their share, since under a stronger decay the terms of dg cancel.

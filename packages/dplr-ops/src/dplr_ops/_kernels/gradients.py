@@ -36,11 +36,11 @@ from dplr_ops._kernels.pairs import (
     store_part,
 )
 from dplr_ops._kernels.triangles import pinned_lag
-from dplr_ops._problem import DeltaRule
-from ops_common._launcher import launch
-from ops_common._recurrence.call import by_head
-from ops_common._sizes import cdiv
-from ops_common._tile import LOG2E, Value, exp
+from dplr_ops._problems import DeltaRule
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.tile import LOG2E, Value, exp
+from ops_common._linear._kernels.call import by_head
+from ops_common._runtime.sizes import cdiv
 
 _NAMES = "dplr.gradients", "dplr.hard_gradients"
 

@@ -24,14 +24,6 @@ from dplr_ops._kernels.decay import (
     wide_operand,
     wide_ranged,
 )
-from dplr_ops._kernels.halving import (
-    level_at,
-    level_count,
-    ones_where,
-    own_items,
-    partings,
-    pinned_zeros,
-)
 from dplr_ops._kernels.operands import Operands, Scanned
 from dplr_ops._kernels.pairs import (
     Part,
@@ -44,10 +36,18 @@ from dplr_ops._kernels.pairs import (
     row_products,
     store_part,
 )
-from ops_common._configs import Config
-from ops_common._launcher import launch
-from ops_common._sizes import cdiv
-from ops_common._tile import Value, exp, to_type
+from dplr_ops._kernels.subchunk_decay import (
+    level_at,
+    level_count,
+    ones_where,
+    own_items,
+    partings,
+    pinned_zeros,
+)
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.tile import Value, exp, to_type
+from ops_common._runtime.configs import Config
+from ops_common._runtime.sizes import cdiv
 
 
 @triton.jit

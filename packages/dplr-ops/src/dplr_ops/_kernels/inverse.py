@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from dplr_ops._kernels.triangles import lag
-from ops_common._recurrence.inverse import invert_unit_lower
-from ops_common._tile import to_bfloat16
+from ops_common._kernels.tile import to_bfloat16
+from ops_common._linear._kernels.solve_tril import invert_unit_lower
 
 # With entries of a or b beyond this, what underflows in a float16 inverse could matter.
 LARGEST_ENTRY = tl.constexpr(40.0)

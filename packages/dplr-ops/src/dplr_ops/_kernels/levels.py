@@ -1,4 +1,4 @@
-"""A hard chunk's matrices, by `halving`. At each level, for the pairs that part there:
+"""A hard chunk's matrices, by `subchunk_decay`. At each level, for the pairs that part there:
 
 Aqk = PPᵀ      Aqb = PRᵀ      Aak = RPᵀ      Aab = RRᵀ
 """
@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 from dplr_ops._kernels.decay import log_decay, split, token_sums, wide_operand, wide_ranged
-from dplr_ops._kernels.halving import level_at, level_count, own_items, partings, pinned_zeros
 from dplr_ops._kernels.inverse import (
     BEYOND_FLOAT16,
     LARGEST_ENTRY,
@@ -18,10 +17,17 @@ from dplr_ops._kernels.inverse import (
     pack_inverse,
 )
 from dplr_ops._kernels.operands import Operands
+from dplr_ops._kernels.subchunk_decay import (
+    level_at,
+    level_count,
+    own_items,
+    partings,
+    pinned_zeros,
+)
 from dplr_ops._kernels.triangles import lag
-from ops_common._launcher import launch
-from ops_common._recurrence.chunks import chunk_at
-from ops_common._tile import Value, exp, load_tile, open_rows, rounded_operand, store_tile
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.tile import Value, exp, load_tile, open_rows, rounded_operand, store_tile
+from ops_common._linear._kernels.chunks import chunk_at
 
 
 @triton.jit

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from dplr_ops._configs import TABLE
-from dplr_ops._problem import DeltaRule, Kept
-from ops_common._configs import Config
-from ops_common._launch import gluon_twin, pointer_operand, triton_type
-from ops_common._recurrence.call import Call, by_head
-from ops_common._recurrence.halves import half_of
-from ops_common._recurrence.inverse import inverse_precision
-from ops_common._recurrence.relay import Relay
-from ops_common._sizes import cdiv
+from dplr_ops._problems import DeltaRule, Saved
+from ops_common._kernels.operands import gluon_twin, pointer_operand, triton_type
+from ops_common._linear._kernels.call import Call, by_head
+from ops_common._linear._kernels.solve_tril import inverse_precision
+from ops_common._linear.batch_split import half_of
+from ops_common._linear.context_parallel import ContextParallel
+from ops_common._runtime.configs import Config
+from ops_common._runtime.sizes import cdiv
 
 
 class Scanned(NamedTuple):
@@ -41,20 +41,25 @@ def find_twin(config: Config, name: str, *tensors: Tensor) -> Any:
 
 class Operands(Call):
     def __init__(
-        self, p: DeltaRule, kept: Kept, scores: list[Tensor], relay: Relay | None, half: int | None
+        self,
+        p: DeltaRule,
+        saved: Saved,
+        scores: list[Tensor],
+        cp: ContextParallel | None,
+        half: int | None,
     ) -> None:
         """`p`'s tensors are aligned. `scores` are Aqk, Aqb and Aak, as `[B, H, T, chunk]`."""
         self.own = functools.partial(half_of, half=half)
-        p, kept = self.own(p), self.own(kept)
-        super().__init__(TABLE, p, kept.table, relay)
+        p, saved = self.own(p), self.own(saved)
+        super().__init__(TABLE, p, saved.table, cp)
         self.q, self.k, self.v, self.a, self.b, self.w = by_head(*p[:6])
-        self.kept, self.scores = kept, scores
-        self.forward = Scanned(kept.states, kept.updates)
+        self.saved, self.scores = saved, scores
+        self.forward = Scanned(saved.states, saved.updates)
         self.fused = p.k.dtype == torch.bfloat16 and self.key <= 64
         """Whether the scans compute the scores of mild chunks, which beats storing them."""
         self.shared = {
-            "totals": pointer_operand(kept.totals),
-            "hard": kept.hard,
+            "totals": pointer_operand(saved.totals),
+            "hard": saved.hard,
             "scale": p.scale,
             "heads": self.heads,
             "DECAY": p.decay,
@@ -70,7 +75,9 @@ class Operands(Call):
         return {name: self.tokens(getattr(self, name), config, columns) for name in "qkabw"}
 
     def matrices(self, config: Config) -> dict[str, Any]:
-        named = zip(["inverses", "qk", "qb", "ak"], [self.kept.inverses, *self.scores], strict=True)
+        named = zip(
+            ["inverses", "qk", "qb", "ak"], [self.saved.inverses, *self.scores], strict=True
+        )
         return {name: self.tokens(x, config, self.chunks.size) for name, x in named}
 
     @property

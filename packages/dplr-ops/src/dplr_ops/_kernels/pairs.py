@@ -14,11 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from dplr_ops._kernels.operands import Operands, Scanned
-from ops_common._configs import Config
-from ops_common._launch import operand
-from ops_common._recurrence.chunks import chunk_at
-from ops_common._sizes import block_width, cdiv
-from ops_common._tile import Value, load_tile, open_rows, store_tile, widened
+from ops_common._kernels.operands import operand
+from ops_common._kernels.tile import Value, load_tile, open_rows, store_tile, widened
+from ops_common._linear._kernels.chunks import chunk_at
+from ops_common._runtime.configs import Config
+from ops_common._runtime.sizes import block_width, cdiv
 
 
 class Part(NamedTuple):

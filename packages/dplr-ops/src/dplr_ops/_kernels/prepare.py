@@ -29,10 +29,9 @@ from dplr_ops._kernels.inverse import (
 )
 from dplr_ops._kernels.operands import Operands
 from dplr_ops._kernels.triangles import after_first_token, lag, ones_under
-from ops_common._launch import pointer_operand
-from ops_common._launcher import launch
-from ops_common._recurrence.chunks import chunk_at
-from ops_common._tile import (
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import pointer_operand
+from ops_common._kernels.tile import (
     LOG2E,
     Value,
     gather_rows,
@@ -41,6 +40,7 @@ from ops_common._tile import (
     rounded_operand,
     store_tile,
 )
+from ops_common._linear._kernels.chunks import chunk_at
 
 
 @triton.jit(do_not_specialize=["length", "heads"])
@@ -145,7 +145,7 @@ def prepare(x: Operands, forward: bool) -> None:
         _dplr_prepare,
         (x.items,),
         **x.factors(config.pointers(config.stages == 1), config.streamed),
-        **x.matrices(config.pointers(x.kept.inverses.itemsize == 4)),
+        **x.matrices(config.pointers(x.saved.inverses.itemsize == 4)),
         w_rows=pointer_operand(x.w),
         **x.shared,
         **x.chunks.arguments,

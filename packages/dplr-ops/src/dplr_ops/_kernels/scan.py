@@ -16,14 +16,19 @@ from dplr_ops._kernels.inverse import least_hard
 from dplr_ops._kernels.operands import Direction, Operands, Scanned
 from dplr_ops._kernels.steps import Scan, fused_step, stored_step
 from dplr_ops._kernels.triangles import bit_mask, lag, pinned_lag
-from ops_common._configs import Config
-from ops_common._launch import operand, pointer_operand
-from ops_common._launcher import launch
-from ops_common._recurrence.ends import first_state, is_idle, leave_state, own_block
-from ops_common._recurrence.segments import SIZES, segment_at
-from ops_common._recurrence.states import state_operand
-from ops_common._sizes import cdiv
-from ops_common._tile import Value, open_rows
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import operand, pointer_operand
+from ops_common._kernels.tile import Value, open_rows
+from ops_common._linear._kernels.segments import SIZES, segment_at
+from ops_common._linear._kernels.state_io import (
+    first_state,
+    is_idle,
+    leave_state,
+    own_block,
+    state_operand,
+)
+from ops_common._runtime.configs import Config
+from ops_common._runtime.sizes import cdiv
 
 
 @triton.jit
@@ -146,7 +151,7 @@ def _dplr_scan(
                 for step in tl.range(done, end, disable_licm=True):
                     state = fused_step(state, x, out, states, updates, step, strict, DECAY, REVERSE)
                 done, state = _end_of_run(flags, heads, end, steps, 1, REVERSE), state.T
-                # With one stage, this loop leaves room for two programs on a processor.
+                # With one stage, this loop leaves room for two programs on an SM.
                 state = _stored_run(
                     state, x, out, states, updates, end, done, 1, DECAY, PRECISION, REVERSE
                 )
@@ -182,7 +187,7 @@ def _launch(x: Operands, way: Direction, segments: int, identity: bool, outputs:
         w_rows=pointer_operand(x.w),
         given=state_operand(way.given),
         carried=pointer_operand(way.carried),
-        maps=pointer_operand(x.kept.maps) if identity else None,
+        maps=pointer_operand(x.saved.maps) if identity else None,
         out=None if out is None else x.tokens(out, stores, values),
         wanted=state_operand(wanted),
         states=None if states is None else operand(states, x.width, stores.descriptors, values),
@@ -205,5 +210,5 @@ def map_segments(x: Operands, way: Direction) -> None:
 
 def scan(x: Operands, way: Direction, out: Tensor, wanted: Tensor | None, left: Scanned) -> None:
     """Write the output or dV, the state at the far end, and what is `left` for each chunk."""
-    kept = left if left.states.numel() else (None, None)
-    _launch(x, way, x.segments, False, [out, *kept, wanted])
+    saved = left if left.states.numel() else (None, None)
+    _launch(x, way, x.segments, False, [out, *saved, wanted])

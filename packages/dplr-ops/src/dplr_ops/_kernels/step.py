@@ -1,4 +1,4 @@
-"""One token of the DPLR delta rule, with its decay's activation, for `walk`.
+"""One token of the DPLR delta rule, with its decay's activation, for `fused_recurrent`.
 
 S ← diag(e^g) S + b (aᵀS) + k vᵀ      o = Sᵀq
 """
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from dplr_ops._configs import STEP_TABLE
 from dplr_ops._kernels.decay import log_decay
-from dplr_ops._problem import DeltaRule
-from ops_common._recurrence.walk import decayed, walk
-from ops_common._tile import Value
+from dplr_ops._problems import DeltaRule
+from ops_common._kernels.tile import Value
+from ops_common._linear._kernels.fused_recurrent import decayed, fused_recurrent
 
 
 @triton.jit
@@ -27,4 +27,4 @@ def _advance(state: tl.tensor, token: Value, DECAY: tl.constexpr) -> Value:
 
 def step(p: DeltaRule, out: Tensor, final: Tensor | None, indices: Any, accepted: Any) -> None:
     config = STEP_TABLE.lookup("dplr.step_v_first" if p.v_first else "dplr.step", 4, p.k.shape[3])
-    walk(p, out, final, indices, accepted, config, _advance, p.decay)
+    fused_recurrent(p, out, final, indices, accepted, config, _advance, p.decay)

@@ -27,9 +27,7 @@ from dplr_ops._kernels.decay import (
     wide_operand,
 )
 from dplr_ops._kernels.triangles import centring, masked, ones_under, without_first_token
-from ops_common._recurrence.ends import Block
-from ops_common._recurrence.segments import Segment
-from ops_common._tile import (
+from ops_common._kernels.tile import (
     LOG2E,
     Value,
     as_operand,
@@ -41,6 +39,8 @@ from ops_common._tile import (
     to_type,
     widened,
 )
+from ops_common._linear._kernels.segments import Segment
+from ops_common._linear._kernels.state_io import Block
 
 
 class Scan(NamedTuple):

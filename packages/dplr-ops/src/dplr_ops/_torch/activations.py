@@ -2,9 +2,9 @@
 
 import math
 
-from dplr_ops._problem import DeltaRule
-from ops_common._dtypes import accumulator
-from ops_common._recurrence.gather import LOWEST_DECAY, sigmoid, widen
+from dplr_ops._problems import DeltaRule
+from ops_common._linear._torch.chunks import LOWEST_DECAY, sigmoid, widen
+from ops_common._runtime.dtypes import accumulator
 
 
 def activated(p: DeltaRule) -> DeltaRule:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dplr_ops._problem import DeltaRule
-from ops_common._recurrence.gather import Slots, invert_unit_lower, slot_groups
-from ops_common._recurrence.relay import Relay, scan_across
+from dplr_ops._problems import DeltaRule
+from ops_common._linear._torch.chunks import Slots, invert_unit_lower, slot_groups
+from ops_common._linear.context_parallel import ContextParallel, scan_across
 
 _CHUNK = 32
 
@@ -82,11 +82,11 @@ class _Chunked:
 
 
 def delta_rule(
-    p: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor], relay: Relay | None
+    p: DeltaRule, out: Tensor, final: Tensor | None, saved: list[Tensor], cp: ContextParallel | None
 ) -> None:
-    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=relay is not None):
+    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=cp is not None):
         x, initial = _Chunked(p, slots), slots.read_states(p, p.initial)
-        states, values, outgoing = scan_across(relay, x.scan, x.v, initial, slots.last, False)
+        states, values, outgoing = scan_across(cp, x.scan, x.v, initial, slots.last, False)
         q = (x.readers * x.read)[..., : x.chunk, :]
         slots.write(out, q @ states + x.pairs[..., : x.chunk, :] @ values)
         slots.write_states(p, final, outgoing, slots.last)
@@ -94,14 +94,14 @@ def delta_rule(
 
 def delta_rule_backward(
     p: DeltaRule,
-    kept: list[Tensor],
+    saved: list[Tensor],
     d_out: Tensor,
     d_final: Tensor | None,
     grads: list[Tensor],
-    relay: Relay | None,
+    cp: ContextParallel | None,
 ) -> None:
-    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=relay is not None):
-        _backward(p, _Chunked(p, slots), d_out, d_final, grads, relay)
+    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=cp is not None):
+        _backward(p, _Chunked(p, slots), d_out, d_final, grads, cp)
 
 
 def _backward(
@@ -110,12 +110,12 @@ def _backward(
     d_out: Tensor,
     d_final: Tensor | None,
     grads: list[Tensor],
-    relay: Relay | None,
+    cp: ContextParallel | None,
 ) -> None:
     do = x.slots.gather(d_out)
     initial, final = (x.slots.read_states(p, given) for given in (p.initial, d_final))
-    states, values, _ = scan_across(relay, x.scan, x.v, initial, x.slots.last, False)
-    h, d_reads, d_states = scan_across(relay, x.reverse_scan, do, final, x.slots.first, True)
+    states, values, _ = scan_across(cp, x.scan, x.v, initial, x.slots.last, False)
+    h, d_reads, d_states = scan_across(cp, x.reverse_scan, do, final, x.slots.first, True)
     dv = (x.writers * x.write)[..., : x.chunk, :] @ h + x.pairs[..., : x.chunk].mT @ d_reads
 
     d_readers, d_writers = x.read * (d_reads @ states.mT), x.write * (values @ h.mT)

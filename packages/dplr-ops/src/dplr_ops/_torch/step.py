@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ops_common._recurrence.loop import decayed
+from ops_common._linear._torch.fused_recurrent import decayed
 
 
 def advance(

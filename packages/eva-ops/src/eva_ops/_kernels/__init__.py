@@ -1,9 +1,9 @@
-"""The Triton backend: the order of the launches. `_operators` says what each function fills."""
+"""The Triton backend: the order of the launches. `_ops.operators` says what each function fills."""
 
 import torch
 from torch import Tensor
 
-from eva_ops._exchange import return_gradients
+from eva_ops._context_parallel import return_gradients
 from eva_ops._kernels.decode import decode as decode
 from eva_ops._kernels.documents import find_documents as find_documents
 from eva_ops._kernels.forward import attend
@@ -14,8 +14,8 @@ from eva_ops._kernels.grad_summaries import grad_summaries
 from eva_ops._kernels.operands import Operands, aligned_pooling
 from eva_ops._kernels.summarise import summarise
 from eva_ops._problems import Aggregation, Pooling
-from ops_common._launch import aligned, staged
-from ops_common._plans import opaque
+from ops_common._kernels.operands import aligned, staged
+from ops_common._runtime.plans import opaque
 
 
 def pool(outputs: list[Tensor], p: Pooling, summaries: int, save: bool) -> None:

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops_common._launch import ASSERTING
-from ops_common._launcher import launch
-from ops_common._recurrence.chunks import last_start
-from ops_common._sizes import cdiv
-from ops_common._tile import assert_offsets
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import ASSERTING
+from ops_common._kernels.tile import assert_offsets
+from ops_common._linear._kernels.chunks import last_start
+from ops_common._runtime.sizes import cdiv
 
 _OFFSETS_BLOCK, _IDS_BLOCK = 256, 4096
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from eva_ops._kernels.key_stream import locate_keys, plan_runs, visible_keys
 from eva_ops._kernels.operands import Operands
 from eva_ops._kernels.segments import SIZES, Row, Segment, place, segment_at, token_tiles
-from ops_common._launch import operand, pointer_operand
-from ops_common._launcher import launch
-from ops_common._tile import LOG2E, LOWEST, Value, load_tile, open_rows, store_tile
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import operand, pointer_operand
+from ops_common._kernels.tile import LOG2E, LOWEST, Value, load_tile, open_rows, store_tile
 
 
 @triton.jit

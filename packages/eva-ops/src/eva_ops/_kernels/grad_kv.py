@@ -16,10 +16,10 @@ from eva_ops._kernels.grad_pool import (
 from eva_ops._kernels.operands import Operands, streamed
 from eva_ops._kernels.query_stream import Readers, key_gradients
 from eva_ops._kernels.segments import SIZES, Row, place, segment_at, token_tiles
-from ops_common._launch import pointer_operand
-from ops_common._launcher import launch
-from ops_common._sizes import block_width
-from ops_common._tile import Value, load_tile, open_rows, store_tile
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import pointer_operand
+from ops_common._kernels.tile import Value, load_tile, open_rows, store_tile
+from ops_common._runtime.sizes import block_width
 
 
 @triton.jit(do_not_specialize=SIZES)

@@ -23,10 +23,17 @@ from eva_ops._configs import TABLE
 from eva_ops._kernels.segments import SIZES, Document, Row, place, round_down
 from eva_ops._kernels.summarise import Saved, saved_operands
 from eva_ops._problems import Pooling
-from ops_common._launch import aligned, dot_precision, pointer_operand
-from ops_common._launcher import launch
-from ops_common._sizes import block_width, cdiv
-from ops_common._tile import Value, gather_rows, load_row, masked_exp2, open_rows, store_tile
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import aligned, dot_precision, pointer_operand
+from ops_common._kernels.tile import (
+    Value,
+    gather_rows,
+    load_row,
+    masked_exp2,
+    open_rows,
+    store_tile,
+)
+from ops_common._runtime.sizes import block_width, cdiv
 
 # The least inner size of a matrix product.
 _NARROW = tl.constexpr(16)

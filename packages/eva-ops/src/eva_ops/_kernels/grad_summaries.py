@@ -20,12 +20,12 @@ from eva_ops._kernels.segments import (
     summary_at,
     summary_tiles,
 )
-from ops_common import _device
-from ops_common._launch import pointer_operand
-from ops_common._launcher import launch
-from ops_common._plans import opaque
-from ops_common._sizes import cdiv
-from ops_common._tile import Value, load_tile, open_rows, store_tile
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import pointer_operand
+from ops_common._kernels.tile import Value, load_tile, open_rows, store_tile
+from ops_common._runtime import gpu
+from ops_common._runtime.plans import opaque
+from ops_common._runtime.sizes import cdiv
 
 _PROGRAMS_PER_PROCESSOR = 4
 _LEAST_PART = 1024
@@ -116,7 +116,7 @@ def grad_summaries(x: Operands, d_out: Tensor, statistics: Tensor) -> list[Tenso
     """
     config, (batch, heads, length, _) = x.config("eva.grad_summaries"), x.k.shape
     slots = cdiv(x.summaries, config.resident)
-    programs = _PROGRAMS_PER_PROCESSOR * _device.current_device().processors
+    programs = _PROGRAMS_PER_PROCESSOR * gpu.current_device().processors
     parts = programs // torch.sym_max(slots * batch * heads, 1)
     parts = torch.sym_min(torch.sym_min(parts, length // _LEAST_PART), _MOST_PARTS)
     parts = torch.sym_max(parts, 1)

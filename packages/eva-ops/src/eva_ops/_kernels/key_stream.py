@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from eva_ops._kernels.segments import Segment
-from ops_common._tile import Value, either, gather_rows
+from ops_common._kernels.tile import Value, either, gather_rows
 
 
 class Run(NamedTuple):

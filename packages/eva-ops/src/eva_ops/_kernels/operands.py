@@ -9,9 +9,15 @@ from torch import Tensor
 from eva_ops._configs import TABLE
 from eva_ops._kernels.segments import count_slots
 from eva_ops._problems import Aggregation, Pooling
-from ops_common._configs import Config
-from ops_common._launch import aligned, dot_precision, gluon_twin, operand, pointer_operand
-from ops_common._sizes import ALIGNMENT, block_width
+from ops_common._kernels.operands import (
+    aligned,
+    dot_precision,
+    gluon_twin,
+    operand,
+    pointer_operand,
+)
+from ops_common._runtime.configs import Config
+from ops_common._runtime.sizes import ALIGNMENT, block_width
 
 
 def aligned_pooling(p: Pooling) -> Pooling:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from eva_ops._kernels.segments import Row
-from ops_common._tile import LOG2E, Value, add_product, gather_rows, load_tile, open_rows
+from ops_common._kernels.tile import LOG2E, Value, add_product, gather_rows, load_tile, open_rows
 
 
 class Readers(NamedTuple):

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ops_common._sizes import cdiv
-from ops_common._tile import Value
+from ops_common._kernels.tile import Value
+from ops_common._runtime.sizes import cdiv
 
 # Kernel arguments that Triton must not compile variants for.
 SIZES = ("slots", "heads", "length", "chunk", "summaries", "earlier")

@@ -23,10 +23,18 @@ from eva_ops._kernels.segments import (
     round_down,
 )
 from eva_ops._problems import Pooling
-from ops_common._launch import pointer_operand
-from ops_common._launcher import launch
-from ops_common._sizes import block_width, cdiv
-from ops_common._tile import LOG2E, LOWEST, Value, gather_rows, load_row, open_rows, store_tile
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import pointer_operand
+from ops_common._kernels.tile import (
+    LOG2E,
+    LOWEST,
+    Value,
+    gather_rows,
+    load_row,
+    open_rows,
+    store_tile,
+)
+from ops_common._runtime.sizes import block_width, cdiv
 
 
 class Saved(NamedTuple):

@@ -1,13 +1,13 @@
-"""The PyTorch backend. `_operators` says what each function fills."""
+"""The PyTorch backend. `_ops.operators` says what each function fills."""
 
 from torch import Tensor
 
-from eva_ops._exchange import return_gradients
+from eva_ops._context_parallel import return_gradients
 from eva_ops._problems import Aggregation, Pooling
 from eva_ops._torch import attention, pooling
 from eva_ops._torch.decoding import decode as decode
 from eva_ops._torch.documents import find_documents as find_documents
-from eva_ops._torch.quarantine import Quarantine
+from eva_ops._torch.nan_isolation import NanIsolation
 
 
 def _write(outputs: list[Tensor], results: list[Tensor]) -> None:
@@ -26,9 +26,9 @@ def pool_backward(
 
 
 def aggregate(outputs: list[Tensor], a: Aggregation) -> None:
-    quarantine = Quarantine(a)
-    out, lse = attention.forward(quarantine.clean_problem)
-    _write(outputs, [quarantine.mark(out), lse])
+    isolation = NanIsolation(a)
+    out, lse = attention.forward(isolation.clean_problem)
+    _write(outputs, [isolation.mark(out), lse])
 
 
 def aggregate_backward(
@@ -48,10 +48,10 @@ def attention_backward(
     saved: list[Tensor],
     group: str,
 ) -> None:
-    quarantine = Quarantine(a)
-    out, d_out = quarantine.admit(out), quarantine.admit(d_out)
-    dq, dk, dv, *d_pooled = attention.backward(quarantine.clean_problem, out, lse, d_out)
+    isolation = NanIsolation(a)
+    out, d_out = isolation.admit(out), isolation.admit(d_out)
+    dq, dk, dv, *d_pooled = attention.backward(isolation.clean_problem, out, lse, d_out)
     x, y = return_gradients(group, d_pooled, a.k.shape[2] // a.chunk)
     p = Pooling(a.k, a.v, mu, phi, None, a.bounds, a.scale, a.window, a.chunk)
     pool_dk, pool_dv, d_mu, d_phi = pooling.backward(p, x, y)
-    _write(outputs, [*map(quarantine.mark, (dq, dk + pool_dk, dv + pool_dv)), d_mu, d_phi])
+    _write(outputs, [*map(isolation.mark, (dq, dk + pool_dk, dv + pool_dv)), d_mu, d_phi])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from eva_ops._problems import Aggregation
-from ops_common._dtypes import accumulator
+from ops_common._runtime.dtypes import accumulator
 
 # Small blocks skip more of the causal triangle and stay in a CPU's cache; a GPU wants few launches.
 _CPU_BLOCK, _GPU_BLOCK = 128, 512

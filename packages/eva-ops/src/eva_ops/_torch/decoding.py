@@ -5,8 +5,8 @@ from torch import Tensor
 
 from eva_ops._problems import Decoding, Pooling
 from eva_ops._torch import pooling
-from ops_common._dtypes import accumulator
-from ops_common._sizes import cdiv
+from ops_common._runtime.dtypes import accumulator
+from ops_common._runtime.sizes import cdiv
 
 _CPU_BLOCK, _GPU_BLOCK = 128, 512
 

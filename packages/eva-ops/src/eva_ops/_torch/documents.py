@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ops_common._sequences import checked_offsets
+from ops_common._runtime.varlen import checked_offsets
 
 
 def find_documents(

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ops_common._launch import aligned, staged
-from ops_common._plans import opaque
-from ops_common._recurrence.call import by_head, contiguous, values_first
-from ops_common._recurrence.chunks import Chunks, fill_table, find_chunks
-from ops_common._recurrence.halves import halves
-from ops_common._recurrence.plan import allocate_table
-from ops_common._recurrence.relay import Relay
+from ops_common._kernels.operands import aligned, staged
+from ops_common._linear._kernels.call import by_head, contiguous, values_first
+from ops_common._linear._kernels.chunks import Chunks, fill_table, find_chunks
+from ops_common._linear.batch_split import halves
+from ops_common._linear.context_parallel import ContextParallel
+from ops_common._linear.split import allocate_table
+from ops_common._runtime.plans import opaque
 from wy_ops._kernels import representation
 from wy_ops._kernels.gates import activate, grad_gates
 from wy_ops._kernels.gradients import gradients
@@ -20,7 +20,7 @@ from wy_ops._kernels.prepare import prepare
 from wy_ops._kernels.reverse_scan import reverse_map, reverse_scan
 from wy_ops._kernels.scan import map_segments, rescan, scan
 from wy_ops._kernels.step import step as step
-from wy_ops._problems import DeltaRule, Prepared, Representation
+from wy_ops._problems import DeltaRule, Representation, Saved
 
 
 def _readable(p: DeltaRule) -> DeltaRule:
@@ -29,17 +29,21 @@ def _readable(p: DeltaRule) -> DeltaRule:
 
 
 def delta_rule(
-    given: DeltaRule, out: Tensor, final: Tensor | None, kept: list[Tensor], relay: Relay | None
+    given: DeltaRule,
+    out: Tensor,
+    final: Tensor | None,
+    tensors: list[Tensor],
+    cp: ContextParallel | None,
 ) -> None:
-    p, prepared = _readable(given), Prepared(*kept)
-    x = Operands(p, prepared, relay, None)
+    p, saved = _readable(given), Saved(*tensors)
+    x = Operands(p, saved, cp, None)
     initial = values_first(p.initial, p.v_first)
-    fill_table(p.cu_seqlens, prepared.table, x.chunks.length, x.chunks.size)
+    fill_table(p.cu_seqlens, saved.table, x.chunks.length, x.chunks.size)
     activate(p, x.chunks, x.vectors)
     prepare(x)
     if x.cuttable:
         map_segments(x, initial)
-    x.link_segments(prepared.carried, prepared.maps, reverse=False)
+    x.link_segments(saved.carried, saved.maps, reverse=False)
     with staged(out) as buffers:
         (o,) = by_head(*buffers)
         scan(x, initial, o, values_first(final, p.v_first))
@@ -55,25 +59,25 @@ def _sum_parts(parts: Tensor, d_A_log: Tensor, d_bias: Tensor | None) -> None:
 
 def delta_rule_backward(
     given: DeltaRule,
-    kept: list[Tensor],
+    tensors: list[Tensor],
     d_out: Tensor,
     d_final: Tensor | None,
     grads: list[Any],
-    relay: Relay | None,
+    cp: ContextParallel | None,
 ) -> None:
     p, d_out, d_final = _readable(given), aligned(d_out), contiguous(d_final)
-    prepared, pieces = Prepared(*kept), halves(p, relay)
-    scratch = allocate_scratch(p, prepared, len(pieces))
+    saved, pieces = Saved(*tensors), halves(p, cp)
+    scratch = allocate_scratch(p, saved, len(pieces))
     dg, d_beta, d_A_log, d_bias, d_initial = grads[3:]
     with staged(*grads[:3]) as buffers:
         for half in pieces:
-            x = Operands(p, prepared, relay, half)
+            x = Operands(p, saved, cp, half)
             do, *dqkv = by_head(*map(x.own, (d_out, *buffers)))
             incoming = do, values_first(x.own(d_final), p.v_first)
             rescan(x, values_first(x.p.initial, p.v_first), scratch)
             if x.cuttable:
                 reverse_map(x, incoming, scratch)
-            x.link_segments(scratch.d_carried, prepared.maps, reverse=True)
+            x.link_segments(scratch.d_carried, saved.maps, reverse=True)
             reverse_scan(x, incoming, dqkv[2], values_first(x.own(d_initial), p.v_first), scratch)
             gradients(x, do, dqkv, scratch)
             d_gates = map(x.own, (dg, d_beta, scratch.parts))

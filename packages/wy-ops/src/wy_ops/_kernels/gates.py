@@ -15,13 +15,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops_common._launcher import launch
-from ops_common._recurrence.chunks import Chunks, chunk_at
-from ops_common._sizes import cdiv
-from ops_common._tile import LOG2E, Value
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.tile import LOG2E, Value
+from ops_common._linear._kernels.chunks import Chunks, chunk_at
+from ops_common._runtime.sizes import cdiv
 from wy_ops._kernels.vectors import BETA, G_LOW, G, divisible, open_vectors
-from wy_ops._problems import DeltaRule
-from wy_ops._torch.activations import LARGEST_A_LOG
+from wy_ops._problems import LARGEST_A_LOG, DeltaRule
 
 TERMS = tl.constexpr(7)
 PAIRS, QUERY_STATE, KEY_STATE, KEY_OUTGOING, THROUGH, D_BETA, BETA_VALUES = map(

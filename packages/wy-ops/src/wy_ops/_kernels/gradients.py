@@ -23,11 +23,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops_common._launch import operand, pointer_operand
-from ops_common._launcher import launch
-from ops_common._recurrence.chunks import chunk_at
-from ops_common._sizes import cdiv
-from ops_common._tile import (
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import operand, pointer_operand
+from ops_common._kernels.tile import (
     Value,
     as_operand,
     gather_rows,
@@ -37,6 +35,8 @@ from ops_common._tile import (
     store_tile,
     widened,
 )
+from ops_common._linear._kernels.chunks import chunk_at
+from ops_common._runtime.sizes import cdiv
 from wy_ops._kernels.gates import (
     BETA_VALUES,
     D_BETA,

@@ -6,31 +6,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ops_common._configs import Config
-from ops_common._launch import gluon_twin, operand
-from ops_common._recurrence.call import Call, by_head
-from ops_common._recurrence.halves import half_of
-from ops_common._recurrence.inverse import inverse_precision
-from ops_common._recurrence.relay import Relay
+from ops_common._kernels.operands import gluon_twin, operand
+from ops_common._linear._kernels.call import Call, by_head
+from ops_common._linear._kernels.solve_tril import inverse_precision
+from ops_common._linear.batch_split import half_of
+from ops_common._linear.context_parallel import ContextParallel
+from ops_common._runtime.configs import Config
 from wy_ops._configs import IN_FLOAT16, TABLE
 from wy_ops._kernels.gates import TERMS
-from wy_ops._problems import DeltaRule, Prepared
+from wy_ops._problems import DeltaRule, Saved
 
 
 class Operands(Call):
     def __init__(
         self,
         p: DeltaRule,
-        prepared: Prepared,
-        relay: Relay | None,
+        saved: Saved,
+        cp: ContextParallel | None,
         half: int | None,
     ) -> None:
         """`p`'s q, k and v are aligned."""
         self.p, self.own = (p := half_of(p, half)), functools.partial(half_of, half=half)
-        prepared = self.own(prepared)
-        self.vectors, self.matrices = prepared.vectors, prepared.matrices
-        self.carried, self.maps = prepared.carried, prepared.maps
-        super().__init__(TABLE, p, prepared.table, relay)
+        saved = self.own(saved)
+        self.vectors, self.matrices = saved.vectors, saved.matrices
+        self.carried, self.maps = saved.carried, saved.maps
+        super().__init__(TABLE, p, saved.table, cp)
         self.q, self.k, self.v = by_head(*p[:3])
         self.scale, self.l2norm, self.group = p.scale, p.l2norm, self.heads // self.k.shape[1]
         precision = inverse_precision(self.k.dtype, bounded=False)
@@ -69,16 +69,16 @@ class Scratch(NamedTuple):
         return dv if self.dv is None else by_head(self.dv)[0]
 
 
-def allocate_scratch(p: DeltaRule, prepared: Prepared, pieces: int) -> Scratch:
-    whole, heads, _, chunk = prepared.vectors.shape
-    slots, (value, key) = whole // pieces, prepared.carried.shape[2:]
-    working, widened = prepared.matrices.new_empty, prepared.matrices.dtype != p.v.dtype
+def allocate_scratch(p: DeltaRule, saved: Saved, pieces: int) -> Scratch:
+    whole, heads, _, chunk = saved.vectors.shape
+    slots, (value, key) = whole // pieces, saved.carried.shape[2:]
+    working, widened = saved.matrices.new_empty, saved.matrices.dtype != p.v.dtype
     return Scratch(
         working(slots, heads, value, key),
         working(slots, heads, value, key),
         working(slots, heads, chunk, value),
-        prepared.vectors.new_empty(slots, heads, TERMS.value, chunk),
-        prepared.carried.new_empty(prepared.carried.shape),
-        None if p.A_log is None else prepared.vectors.new_empty(whole, heads, 2),
+        saved.vectors.new_empty(slots, heads, TERMS.value, chunk),
+        saved.carried.new_empty(saved.carried.shape),
+        None if p.A_log is None else saved.vectors.new_empty(whole, heads, 2),
         working(p.v.shape[0] // pieces, *p.v.shape[1:]) if widened else None,
     )

@@ -7,11 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ops_common._launch import operand, triton_type
-from ops_common._launcher import launch
-from ops_common._recurrence.chunks import chunk_at
-from ops_common._recurrence.inverse import dither, inverse_precision, invert_unit_lower
-from ops_common._tile import Value, as_operand, load_tile, open_rows, store_tile
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import operand, triton_type
+from ops_common._kernels.tile import Value, as_operand, load_tile, open_rows, store_tile
+from ops_common._linear._kernels.chunks import chunk_at
+from ops_common._linear._kernels.solve_tril import dither, inverse_precision, invert_unit_lower
 from wy_ops._kernels.norms import inverse_norm, squares
 from wy_ops._kernels.operands import Operands
 from wy_ops._kernels.vectors import (

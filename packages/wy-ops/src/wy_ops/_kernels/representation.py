@@ -14,13 +14,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ops_common._checks import MAX_HEAD_SIZE
-from ops_common._launch import pointer_operand
-from ops_common._launcher import launch
-from ops_common._recurrence.call import by_head
-from ops_common._recurrence.chunks import Chunks, chunk_at
-from ops_common._recurrence.inverse import dither, inverse_precision, invert_unit_lower
-from ops_common._tile import (
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import pointer_operand
+from ops_common._kernels.tile import (
     LOG2E,
     Rows,
     Value,
@@ -31,6 +27,10 @@ from ops_common._tile import (
     store_tile,
     widened,
 )
+from ops_common._linear._kernels.call import by_head
+from ops_common._linear._kernels.chunks import Chunks, chunk_at
+from ops_common._linear._kernels.solve_tril import dither, inverse_precision, invert_unit_lower
+from ops_common._runtime.checks import MAX_HEAD_SIZE
 from wy_ops._configs import TABLE
 
 

@@ -12,14 +12,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops_common._configs import Config
-from ops_common._launch import operand, pointer_operand
-from ops_common._launcher import launch
-from ops_common._recurrence.ends import first_state, is_idle, leave_state, own_block
-from ops_common._recurrence.segments import SIZES, segment_at
-from ops_common._recurrence.states import state_operand
-from ops_common._sizes import cdiv
-from ops_common._tile import Value, as_operand, load_tile, open_rows, store_tile, widened
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import operand, pointer_operand
+from ops_common._kernels.tile import Value, as_operand, load_tile, open_rows, store_tile, widened
+from ops_common._linear._kernels.segments import SIZES, segment_at
+from ops_common._linear._kernels.state_io import (
+    first_state,
+    is_idle,
+    leave_state,
+    own_block,
+    state_operand,
+)
+from ops_common._runtime.configs import Config
+from ops_common._runtime.sizes import cdiv
 from wy_ops._kernels.operands import Operands, Scratch
 from wy_ops._kernels.vectors import (
     BETA,

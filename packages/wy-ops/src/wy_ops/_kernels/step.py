@@ -1,4 +1,4 @@
-"""One token of the gated delta rule, with its gates and norms, for `walk`.
+"""One token of the gated delta rule, with its gates and norms, for `fused_recurrent`.
 
 S ← e^g S      S ← S + β k (v − Sᵀk)ᵀ      o = Sᵀq
 """
@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops_common._recurrence.walk import decayed, walk
-from ops_common._tile import Value
+from ops_common._kernels.tile import Value
+from ops_common._linear._kernels.fused_recurrent import decayed, fused_recurrent
 from wy_ops._configs import STEP_TABLE
 from wy_ops._kernels.gates import gate_terms, softplus
 from wy_ops._problems import DeltaRule
@@ -44,4 +44,4 @@ def step(p: DeltaRule, out: Tensor, final: Tensor | None, indices: Any, accepted
     given = [x is not None for x in (p.g, p.A_log, p.beta)]
     bits = *given, p.sigmoid > 0, p.sigmoid > 1, p.l2norm
     options = sum(bit << i for i, bit in enumerate(bits))
-    walk(p, out, final, indices, accepted, config, _advance, options)
+    fused_recurrent(p, out, final, indices, accepted, config, _advance, options)

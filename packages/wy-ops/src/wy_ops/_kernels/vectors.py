@@ -7,7 +7,7 @@ norms of q and k, which are folded into these rows and into T and P.
 import triton
 import triton.language as tl
 
-from ops_common._tile import masked_exp2
+from ops_common._kernels.tile import masked_exp2
 from wy_ops import _problems
 
 VECTORS = tl.constexpr(_problems.VECTORS)

@@ -5,13 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from ops_common._dtypes import accumulator
-from ops_common._recurrence.gather import LOWEST_DECAY, sigmoid, widen
-from wy_ops._problems import DeltaRule
-
-# What A_log has beyond this is added to the softplus' argument instead, so that e^A_log is finite.
-# That changes nothing: either the softplus is an exponential there, or the state is wiped anyway.
-LARGEST_A_LOG = 40.0
+from ops_common._linear._torch.chunks import LOWEST_DECAY, sigmoid, widen
+from ops_common._runtime.dtypes import accumulator
+from wy_ops._problems import LARGEST_A_LOG, DeltaRule
 
 
 def _log_decay(raw: Tensor, A_log: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ The equations and their names are those of `_kernels`. Problems come from `activ
 import torch
 from torch import Tensor
 
-from ops_common._recurrence.gather import Slots, invert_unit_lower, slot_groups
-from ops_common._recurrence.relay import Relay, scan_across
+from ops_common._linear._torch.chunks import Slots, invert_unit_lower, slot_groups
+from ops_common._linear.context_parallel import ContextParallel, scan_across
 from wy_ops._problems import DeltaRule
 
 _CHUNK = 64
@@ -62,25 +62,25 @@ class _Chunked:
 
 
 def delta_rule(
-    p: DeltaRule, out: Tensor, final: Tensor | None, prepared: list[Tensor], relay: Relay | None
+    p: DeltaRule, out: Tensor, final: Tensor | None, saved: list[Tensor], cp: ContextParallel | None
 ) -> None:
-    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=relay is not None):
+    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=cp is not None):
         x, initial = _Chunked(p, slots), slots.read_states(p, p.initial)
-        states, u, outgoing = scan_across(relay, x.scan, x.v, initial, slots.last, False)
+        states, u, outgoing = scan_across(cp, x.scan, x.v, initial, slots.last, False)
         slots.write(out, x.gamma * (x.q @ states) + x.scores @ u)
         slots.write_states(p, final, outgoing, slots.last)
 
 
 def delta_rule_backward(
     p: DeltaRule,
-    prepared: list[Tensor],
+    saved: list[Tensor],
     d_out: Tensor,
     d_final: Tensor | None,
     grads: list[Tensor],
-    relay: Relay | None,
+    cp: ContextParallel | None,
 ) -> None:
-    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=relay is not None):
-        _backward(p, _Chunked(p, slots), d_out, d_final, grads, relay)
+    for slots in slot_groups(p.v, p.cu_seqlens, _CHUNK, whole=cp is not None):
+        _backward(p, _Chunked(p, slots), d_out, d_final, grads, cp)
 
 
 def _backward(
@@ -89,12 +89,12 @@ def _backward(
     d_out: Tensor,
     d_final: Tensor | None,
     grads: list[Tensor],
-    relay: Relay | None,
+    cp: ContextParallel | None,
 ) -> None:
     do = x.slots.gather(d_out)
     initial, final = (x.slots.read_states(p, given) for given in (p.initial, d_final))
-    states, u, _ = scan_across(relay, x.scan, x.v, initial, x.slots.last, False)
-    h, z, d_states = scan_across(relay, x.reverse_scan, do, final, x.slots.first, True)
+    states, u, _ = scan_across(cp, x.scan, x.v, initial, x.slots.last, False)
+    h, z, d_states = scan_across(cp, x.reverse_scan, do, final, x.slots.first, True)
 
     def rows(a: Tensor, b: Tensor) -> Tensor:
         return (a * b).sum(-1, keepdim=True)

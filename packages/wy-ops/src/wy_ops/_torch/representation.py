@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ops_common._recurrence.gather import Slots, invert_unit_lower, slot_groups
+from ops_common._linear._torch.chunks import Slots, invert_unit_lower, slot_groups
 from wy_ops._problems import Representation
 
 

@@ -5,10 +5,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from dplr_ops._kernels.decay import LOWEST, activate, split
-from ops_common._gluon import ROWS, left_operand, multiply, publish
-from ops_common._recurrence.hopper.squares import ROW, SQUARE
-from ops_common._releases import thread_barrier
-from ops_common._tile import Value
+from ops_common._kernels.hopper import ROWS, left_operand, publish, wgmma_async
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import Value
+from ops_common._linear._kernels.hopper.mma_tile import ROW, SQUARE
 
 
 @gluon.jit
@@ -38,7 +38,7 @@ def publish_parts(g: gl.tensor, tiles: Value) -> Value:
 
 @gluon.jit
 def start_sums(weights: gl.tensor, parts: Value) -> Value:
-    summing = multiply(weights, parts[0])
+    summing = wgmma_async(weights, parts[0])
     if len(parts) > 1:
         summing = warpgroup_mma(weights, parts[1], summing, is_async=True)
     return summing
@@ -49,7 +49,7 @@ def _sums(weights: Value, tile: Value, earlier: Value) -> Value:
     sums: Value = ()
     for i in gl.static_range(len(weights)):
         if earlier is None:
-            sums += (multiply(weights[i], tile),)
+            sums += (wgmma_async(weights[i], tile),)
         else:
             sums += (warpgroup_mma(weights[i], tile, earlier[i], is_async=True),)
     return warpgroup_mma_wait(0, sums + weights)[: len(weights)]

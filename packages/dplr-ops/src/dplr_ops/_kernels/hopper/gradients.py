@@ -20,21 +20,21 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from dplr_ops._kernels.decay import activate, grad_decay, split
 from dplr_ops._kernels.hopper.hard_gradients import hard_gradients
 from dplr_ops._kernels.operands import Operands, Scanned
-from ops_common._gluon import (
+from ops_common._kernels.hopper import (
     ROWS,
     TILE,
     copy_in,
     copy_out,
     make_barriers,
     publish,
-    source,
+    tma_descriptor,
     turned,
 )
-from ops_common._launcher import launch
-from ops_common._recurrence.chunks import chunk_at
-from ops_common._recurrence.hopper.squares import allocate
-from ops_common._releases import thread_barrier
-from ops_common._tile import LOG2E, Value, exp
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import LOG2E, Value, exp
+from ops_common._linear._kernels.chunks import chunk_at
+from ops_common._linear._kernels.hopper.mma_tile import allocate
 
 CHUNK = ROWS
 
@@ -253,11 +253,11 @@ def gradients(
     launch(
         _dplr_gradients,
         (x.items,),
-        *(source(t, 64, x.width) for t in (x.w, x.q, x.k, x.a, x.b, *values)),
-        *(source(t, x.width, x.width) for t in (x.forward.states, backward.states)),
-        *(source(t, 64, x.width) for t in grads),
-        x.kept.totals,
-        x.kept.hard,
+        *(tma_descriptor(t, 64, x.width) for t in (x.w, x.q, x.k, x.a, x.b, *values)),
+        *(tma_descriptor(t, x.width, x.width) for t in (x.forward.states, backward.states)),
+        *(tma_descriptor(t, 64, x.width) for t in grads),
+        x.saved.totals,
+        x.saved.hard,
         x.shared["scale"],
         x.chunks.table,
         x.chunks.length,

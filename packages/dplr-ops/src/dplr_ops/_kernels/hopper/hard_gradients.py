@@ -13,13 +13,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from dplr_ops._kernels.decay import grad_decay
-from dplr_ops._kernels.halving import ones_where
 from dplr_ops._kernels.hopper.decay import log_decay, publish_parts, start_sums
-from dplr_ops._kernels.hopper.halving import LEVELS, decayed_factors, is_later, partings, turn
-from ops_common._gluon import left_operand, multiply, publish, turned
-from ops_common._recurrence.hopper.squares import COLUMN, SQUARE, constant, diagonal, masked
-from ops_common._releases import thread_barrier
-from ops_common._tile import Value, exp, to_bfloat16
+from dplr_ops._kernels.hopper.subchunk_decay import (
+    LEVELS,
+    decayed_factors,
+    is_later,
+    partings,
+    turn,
+)
+from dplr_ops._kernels.subchunk_decay import ones_where
+from ops_common._kernels.hopper import left_operand, publish, turned, wgmma_async
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import Value, exp, to_bfloat16
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, SQUARE, constant, diagonal, masked
 
 
 @gluon.jit
@@ -29,7 +35,7 @@ def _from_state(
     """The gradients of two `factors`, and the new dg. The state's tile is overwritten."""
     weights = left_operand(constant("lt" if LATER else "gt", 1.0), state)
     summing = start_sums(weights, parts)
-    products = multiply(rows[0], turned(state)), multiply(rows[1], turned(state))
+    products = wgmma_async(rows[0], turned(state)), wgmma_async(rows[1], turned(state))
     decay = exp(warpgroup_mma_wait(2, [summing, weights])[0])
     first, second = warpgroup_mma_wait(0, products)
     first, second = to_bfloat16(first * decay), to_bfloat16(second * decay)
@@ -43,7 +49,7 @@ def _from_state(
 @gluon.jit
 def _both_triangles(target: Value, below: Value, above: Value) -> gl.tensor:
     """Store one pair's product below the diagonal and another's above it. Return the first's."""
-    products = multiply(below[0], turned(below[1])), multiply(above[0], turned(above[1]))
+    products = wgmma_async(below[0], turned(below[1])), wgmma_async(above[0], turned(above[1]))
     lower, upper = warpgroup_mma_wait(0, products)
     target.store(masked(lower.to(gl.bfloat16), "gt") + masked(upper.to(gl.bfloat16), "lt"))
     return diagonal(lower)[:, None]
@@ -52,7 +58,7 @@ def _both_triangles(target: Value, below: Value, above: Value) -> gl.tensor:
 @gluon.jit
 def _gathered(first: Value, second: Value, pairs: gl.tensor, P: Value, R: Value) -> gl.tensor:
     first = left_operand(first.load(SQUARE) * pairs, P)
-    summing = multiply(first, P)
+    summing = wgmma_async(first, P)
     second = left_operand(second.load(SQUARE) * pairs, R)
     summing = warpgroup_mma(second, R, summing, is_async=True)
     return to_bfloat16(warpgroup_mma_wait(0, [summing, first, second])[0])

@@ -1,14 +1,14 @@
-"""`_kernels.inverse` for four warps, in float16 only."""
+"""`_kernels.inverse` for a warpgroup, in float16 only."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ops_common._gluon import copy_out, publish, turned
-from ops_common._recurrence.hopper.inverse import invert, workspace
-from ops_common._recurrence.hopper.squares import SQUARE, constant
-from ops_common._releases import thread_barrier
-from ops_common._tile import Value, to_bfloat16
+from ops_common._kernels.hopper import copy_out, publish, turned
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import Value, to_bfloat16
+from ops_common._linear._kernels.hopper.mma_tile import SQUARE, constant
+from ops_common._linear._kernels.hopper.solve_tril import invert, workspace
 
 
 @gluon.jit

@@ -8,27 +8,27 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 
-from dplr_ops._kernels.halving import ones_where, own_items
 from dplr_ops._kernels.hopper.decay import log_decay, publish_parts
-from dplr_ops._kernels.hopper.halving import LEVELS, decayed_factors, partings, turn
 from dplr_ops._kernels.hopper.inverse import largest, store_inverse
+from dplr_ops._kernels.hopper.subchunk_decay import LEVELS, decayed_factors, partings, turn
 from dplr_ops._kernels.inverse import BEYOND_FLOAT16, LARGEST_ENTRY, least_hard
 from dplr_ops._kernels.operands import Operands
-from ops_common._gluon import ROWS as CHUNK
-from ops_common._gluon import (
+from dplr_ops._kernels.subchunk_decay import ones_where, own_items
+from ops_common._kernels.hopper import ROWS as CHUNK
+from ops_common._kernels.hopper import (
     copy_in,
     copy_out,
     make_barriers,
-    multiply,
     publish,
-    source,
+    tma_descriptor,
     turned,
+    wgmma_async,
 )
-from ops_common._launcher import launch
-from ops_common._recurrence.chunks import chunk_at
-from ops_common._recurrence.hopper.squares import SQUARE, allocate, constant, masked
-from ops_common._releases import thread_barrier
-from ops_common._tile import Value, exp, to_bfloat16
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import Value, exp, to_bfloat16
+from ops_common._linear._kernels.chunks import chunk_at
+from ops_common._linear._kernels.hopper.mma_tile import SQUARE, allocate, constant, masked
 
 
 @gluon.jit
@@ -51,7 +51,7 @@ def _scores(tiles: Value, scale: gl.tensor, tokens: gl.tensor, DECAY: gl.constex
     for level in tl.range(1, LEVELS + 1, disable_licm=True):
         inward = turn(inward, level)
         decayed_factors(P, R, (q, k, a, b), parts, inward, level, gl.float32)
-        products = warpgroup_mma_wait(0, [multiply(P, turned(P)), multiply(P, turned(R))])
+        products = warpgroup_mma_wait(0, [wgmma_async(P, turned(P)), wgmma_async(P, turned(R))])
         pairs = ones_where(inward, "eq", level)
         Aqk += pairs * to_bfloat16(products[0])
         mixed += pairs * to_bfloat16(products[1])
@@ -59,7 +59,7 @@ def _scores(tiles: Value, scale: gl.tensor, tokens: gl.tensor, DECAY: gl.constex
         pairs = gl.inline_asm_elementwise(
             "and.b32 $0, $1, 0x3C003C00;", "=r,r", [pairs], gl.float16, True, 2
         )
-        Aab += pairs * warpgroup_mma_wait(0, [multiply(R, turned(R))]).to(gl.float16)
+        Aab += pairs * warpgroup_mma_wait(0, [wgmma_async(R, turned(R))]).to(gl.float16)
         thread_barrier()
     w.store(_with_diagonal(Aqk, own_k))
     q.store(_with_diagonal(mixed, own_b))
@@ -120,8 +120,11 @@ def prepare_hard(x: Operands, forward: bool) -> None:
     launch(
         _dplr_levels,
         (programs,),
-        *(source(t, 64, 64) for t in (x.w, x.q, x.k, x.a, x.b, *x.scores, x.kept.inverses)),
-        x.kept.hard,
+        *(
+            tma_descriptor(t, 64, 64)
+            for t in (x.w, x.q, x.k, x.a, x.b, *x.scores, x.saved.inverses)
+        ),
+        x.saved.hard,
         1.0 if forward else x.shared["scale"],
         x.chunks.table,
         x.chunks.length,

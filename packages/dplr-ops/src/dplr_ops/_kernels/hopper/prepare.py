@@ -9,20 +9,20 @@ from dplr_ops._kernels.hopper.decay import decay_sums
 from dplr_ops._kernels.hopper.inverse import largest, store_inverse
 from dplr_ops._kernels.inverse import LARGEST_ENTRY, verdict
 from dplr_ops._kernels.operands import Operands
-from ops_common._gluon import ROWS as CHUNK
-from ops_common._gluon import (
+from ops_common._kernels.hopper import ROWS as CHUNK
+from ops_common._kernels.hopper import (
     copy_in,
     left_operand,
     make_barriers,
-    multiply,
     publish,
-    source,
+    tma_descriptor,
     turned,
+    wgmma_async,
 )
-from ops_common._launcher import launch
-from ops_common._recurrence.chunks import chunk_at
-from ops_common._recurrence.hopper.squares import COLUMN, ROW, SQUARE, allocate, constant
-from ops_common._tile import LOG2E, Value
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.tile import LOG2E, Value
+from ops_common._linear._kernels.chunks import chunk_at
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, ROW, SQUARE, allocate, constant
 
 
 @gluon.jit(do_not_specialize=["length", "heads", "key"])
@@ -66,7 +66,7 @@ def _dplr_prepare(
     sums = sums * gl.where(i == 0, 0.0, LOG2E) + headroom(CHUNK)
     left = left_operand(readers * gl.exp2(sums - g * LOG2E), b_tile)
     publish(b_tile, writers * gl.exp2(-sums))
-    pairs, left = warpgroup_mma_wait(0, [multiply(left, turned(b_tile)), left])
+    pairs, left = warpgroup_mma_wait(0, [wgmma_async(left, turned(b_tile)), left])
     b_tile._keep_alive()
 
     is_hard = gl.max(sizes, 0) > MILD
@@ -79,9 +79,9 @@ def prepare(x: Operands) -> None:
     launch(
         _dplr_prepare,
         (x.items,),
-        *(source(t, 64, 64) for t in (x.w, x.a, x.b, x.kept.inverses)),
-        x.kept.totals,
-        x.kept.hard,
+        *(tma_descriptor(t, 64, 64) for t in (x.w, x.a, x.b, x.saved.inverses)),
+        x.saved.totals,
+        x.saved.hard,
         x.chunks.table,
         x.chunks.length,
         x.heads,

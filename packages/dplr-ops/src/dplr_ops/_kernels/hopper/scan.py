@@ -1,4 +1,4 @@
-"""The fused scan's program, but for its step: four warps, which load one chunk ahead."""
+"""The fused scan's program, but for its step: a warpgroup, which loads one chunk ahead."""
 
 from typing import Any
 
@@ -10,17 +10,16 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from dplr_ops._kernels.hopper.steps import TILES, Chunk, V, finish_step, start_step
 from dplr_ops._kernels.inverse import least_hard
 from dplr_ops._kernels.operands import Direction, Operands
-from ops_common._gluon import ROWS, TILE, copy_in, make_barriers, source
-from ops_common._launch import pointer_operand
-from ops_common._launcher import launch
-from ops_common._recurrence.ends import Block, is_idle, own_block
-from ops_common._recurrence.hopper.ends import first_state, leave_state
-from ops_common._recurrence.hopper.squares import ROW
-from ops_common._recurrence.segments import SIZES, Segment, segment_at
-from ops_common._recurrence.states import state_operand
-from ops_common._releases import thread_barrier
-from ops_common._sizes import cdiv
-from ops_common._tile import Value, open_rows
+from ops_common._kernels.hopper import ROWS, TILE, copy_in, make_barriers, tma_descriptor
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import pointer_operand
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import Value, open_rows
+from ops_common._linear._kernels.hopper.mma_tile import ROW
+from ops_common._linear._kernels.hopper.state_io import first_state, leave_state
+from ops_common._linear._kernels.segments import SIZES, Segment, segment_at
+from ops_common._linear._kernels.state_io import Block, is_idle, own_block, state_operand
+from ops_common._runtime.sizes import cdiv
 
 
 @gluon.jit
@@ -31,7 +30,7 @@ def _index(segment: Segment, step: gl.tensor, REVERSE: gl.constexpr) -> gl.tenso
 @gluon.jit
 def _request(
     sources: Value,
-    ring: Value,
+    pipeline: Value,
     verdicts: Value,
     segment: Segment,
     block: Block,
@@ -39,7 +38,7 @@ def _request(
     REVERSE: gl.constexpr,
 ) -> Value:
     """Start loading a step's tiles, and return its chunk's verdict, total decay and first w."""
-    tiles, barriers = ring
+    tiles, barriers = pipeline
     hard, totals, w_rows, heads, key = verdicts
     index, full = _index(segment, step, REVERSE), barriers.index(step & 1)
     start, item = segment.start + index * ROWS, (segment.slot + index) * heads + block.head
@@ -109,9 +108,11 @@ def _dplr_scan(
     sources = (w, k, a, b, inverses, v) if MAPPING else (w, k, a, b, inverses, v, q)
     tiles = gl.allocate_shared_memory(gl.bfloat16, [2 * TILES, CHUNK, CHUNK], TILE)
     barriers = make_barriers(3, 1)
-    ring, scored, ends = (tiles, barriers), barriers.index(2), (given, carried, wanted, maps)
+    pipeline, scored, ends = (tiles, barriers), barriers.index(2), (given, carried, wanted, maps)
     verdicts, hard_steps = (hard, totals, w_rows, heads, key), 0
-    flag, total, first_w = _request(sources, ring, verdicts, segment, block, hard_steps, REVERSE)
+    flag, total, first_w = _request(
+        sources, pipeline, verdicts, segment, block, hard_steps, REVERSE
+    )
     state = first_state(ends, segment, block, 64, MAPPING, REVERSE)
 
     for step in tl.range(gl.cdiv(segment.stop - segment.start, CHUNK), disable_licm=True):
@@ -126,7 +127,9 @@ def _dplr_scan(
         # By now the last step's stores have read the other tiles.
         tma.store_wait(0)
         thread_barrier()
-        flag, total, first_w = _request(sources, ring, verdicts, segment, block, step + 1, REVERSE)
+        flag, total, first_w = _request(
+            sources, pipeline, verdicts, segment, block, step + 1, REVERSE
+        )
         stored, outputs = (scored, hard_steps & 1), (out, states, updates)
         state = finish_step(state, x, left, stored, outputs, key, scale, DECAY, REVERSE)
         hard_steps += x.hard.to(gl.int32)
@@ -140,17 +143,17 @@ def scan(x: Operands, way: Direction, segments: int, identity: bool, outputs: li
     (qk, qb, ak), (q, k, a, b) = x.scores, (x.q, x.k, x.a, x.b)
     if way.reverse:
         q, k, a, b, ak, qb = k, q, b, a, qb, ak
-    tiled = x.w, k, a, b, x.kept.inverses, way.values, q, ak, qb, qk, *outputs[:3]
+    tiled = x.w, k, a, b, x.saved.inverses, way.values, q, ak, qb, qk, *outputs[:3]
     blocks = cdiv(x.value, 64) + identity
     launch(
         _dplr_scan,
         (segments * x.heads * blocks,),
-        *(None if t is None else source(t, 64, 64) for t in tiled),
+        *(None if t is None else tma_descriptor(t, 64, 64) for t in tiled),
         *map(
-            state_operand, (way.given, way.carried, outputs[3], x.kept.maps if identity else None)
+            state_operand, (way.given, way.carried, outputs[3], x.saved.maps if identity else None)
         ),
-        x.kept.totals,
-        x.kept.hard,
+        x.saved.totals,
+        x.saved.hard,
         x.shared["scale"],
         blocks=blocks,
         height=x.value,

@@ -1,7 +1,7 @@
 """One chunk of a scan, with `_kernels.steps`' equations and a `[K, V]` state.
 
 Names are the forward's: in reverse, the tiles Q and A hold k and b, and K and B hold q and a.
-Two programs share a processor only if all is done within the chunk's seven tiles:
+Two programs share an SM only if all is done within the chunk's seven tiles:
 
     K, B    are decayed in place
     W       takes Ŝ
@@ -25,10 +25,18 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from dplr_ops._kernels.decay import headroom, state_factors
 from dplr_ops._kernels.hopper.decay import decay_sums, floored
-from ops_common._gluon import ROWS, copy_in, copy_out, left_operand, multiply, publish, turned
-from ops_common._recurrence.hopper.squares import COLUMN, SQUARE, constant, masked
-from ops_common._releases import thread_barrier
-from ops_common._tile import LOG2E, Value, exp
+from ops_common._kernels.hopper import (
+    ROWS,
+    copy_in,
+    copy_out,
+    left_operand,
+    publish,
+    turned,
+    wgmma_async,
+)
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import LOG2E, Value, exp
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, SQUARE, constant, masked
 
 TILES = gl.constexpr(7)
 W, K, A, B, T, V, Q = map(gl.constexpr, range(7))
@@ -135,14 +143,14 @@ def _scores(
         qk = left_operand(_matrix(x, Q, REVERSE), k)
         thread_barrier()
     elif READS:
-        first, second = multiply(a, turned(k)), multiply(q, turned(_tile(x, B)))
-        products = warpgroup_mma_wait(0, [first, second, multiply(q, turned(k)), q, a])
+        first, second = wgmma_async(a, turned(k)), wgmma_async(q, turned(_tile(x, B)))
+        products = warpgroup_mma_wait(0, [first, second, wgmma_async(q, turned(k)), q, a])
         ak = _visible(products[0], k, not REVERSE, REVERSE)
         qb = _visible(products[1], k, REVERSE, REVERSE)
         qk = _visible(products[2], k, False, REVERSE)
     else:
         ak = _visible(
-            warpgroup_mma_wait(0, [multiply(a, turned(k)), a])[0], k, not REVERSE, REVERSE
+            warpgroup_mma_wait(0, [wgmma_async(a, turned(k)), a])[0], k, not REVERSE, REVERSE
         )
         qb, qk = ak, ak
     return ak, qb, qk
@@ -164,9 +172,9 @@ def finish_step(
     q, a, high, low = left
     out, states, updates = outputs
     centred, v, u, right = _tile(x, W), _tile(x, V), _tile(x, T), _tile(x, A)
-    kept = _tile(x, gl.where(x.hard, W, Q))
+    saved = _tile(x, gl.where(x.hard, W, Q))
     if states is not None:
-        kept.store(state.to(gl.bfloat16))
+        saved.store(state.to(gl.bfloat16))
     if REVERSE:
         entering = exp(gl.where(x.hard, 0.0, 0.5 * x.total))
         leaving = entering
@@ -176,16 +184,16 @@ def finish_step(
     state *= entering[:, None]
     publish(centred, state)
     if states is not None:
-        copy_out(states, kept, x.slot, x.head, 0, key, x.column)
+        copy_out(states, saved, x.slot, x.head, 0, key, x.column)
     state *= exp(gl.where(x.hard, x.total, 0.0))[:, None]
 
     ak, qb, qk = _scores(x, q, a, stored, out is not None, REVERSE)
-    recalling = warpgroup_mma(ak, v, multiply(a, centred), is_async=True)
+    recalling = warpgroup_mma(ak, v, wgmma_async(a, centred), is_async=True)
     writing = warpgroup_mma(turned(_tile(x, K)), v, state, is_async=True)
     publish(right, warpgroup_mma_wait(1, [recalling, a, ak])[0])
-    solving = warpgroup_mma(high, right, multiply(low, right), is_async=True)
+    solving = warpgroup_mma(high, right, wgmma_async(low, right), is_async=True)
     if out is not None:
-        reading = warpgroup_mma(qk, v, multiply(q, centred), is_async=True)
+        reading = warpgroup_mma(qk, v, wgmma_async(q, centred), is_async=True)
     update = warpgroup_mma_wait(0 if out is None else 2, [solving, high, low])[0]
     tma.store_wait(0)
     publish(u, update)

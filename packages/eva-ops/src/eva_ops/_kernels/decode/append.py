@@ -10,10 +10,10 @@ from torch import Tensor
 from eva_ops._kernels.decode.progress import read_progress, window_row
 from eva_ops._kernels.segments import place
 from eva_ops._problems import Decoding
-from ops_common._launch import pointer_operand
-from ops_common._launcher import launch
-from ops_common._sizes import block_width, cdiv
-from ops_common._tile import Value, gather_rows, open_rows, scatter_rows
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import pointer_operand
+from ops_common._kernels.tile import Value, gather_rows, open_rows, scatter_rows
+from ops_common._runtime.sizes import block_width, cdiv
 
 TILE = tl.constexpr(16)
 

@@ -1,9 +1,9 @@
-"""Where a row stands. `absorb` notes it, so that the call's last kernel is free to move it on."""
+"""A row's position. `update_summaries` copies it, so that the call's last kernel may advance it."""
 
 import triton
 import triton.language as tl
 
-from ops_common._tile import Value
+from ops_common._kernels.tile import Value
 
 FIELDS = tl.constexpr(3)
 

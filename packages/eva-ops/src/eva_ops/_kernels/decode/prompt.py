@@ -14,10 +14,10 @@ from eva_ops._kernels.forward import attend_tile
 from eva_ops._kernels.operands import streamed
 from eva_ops._kernels.segments import Document, Segment, count_slots, place
 from eva_ops._problems import Decoding
-from ops_common._launch import dot_precision, operand, pointer_operand
-from ops_common._launcher import launch
-from ops_common._sizes import block_width
-from ops_common._tile import LOG2E, Value, gather_rows, load_tile, open_rows, scatter_rows
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import dot_precision, operand, pointer_operand
+from ops_common._kernels.tile import LOG2E, Value, gather_rows, load_tile, open_rows, scatter_rows
+from ops_common._runtime.sizes import block_width
 
 
 @triton.jit(do_not_specialize=("slots", "heads", "length", "chunk"))

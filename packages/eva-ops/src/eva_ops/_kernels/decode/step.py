@@ -15,11 +15,11 @@ from eva_ops._kernels.decode.append import TILE, append_operands, append_tile
 from eva_ops._kernels.decode.progress import given_place, read_progress, unless_overrun
 from eva_ops._kernels.segments import place
 from eva_ops._problems import Decoding
-from ops_common._device import current_device
-from ops_common._launch import dot_precision, pointer_operand
-from ops_common._launcher import launch
-from ops_common._sizes import ALIGNMENT, block_width, cdiv
-from ops_common._tile import LOG2E, LOWEST, Value, load_tile, open_rows
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import dot_precision, pointer_operand
+from ops_common._kernels.tile import LOG2E, LOWEST, Value, load_tile, open_rows
+from ops_common._runtime.gpu import current_device
+from ops_common._runtime.sizes import ALIGNMENT, block_width, cdiv
 
 FEW = TILE.value
 _PAIRS = tl.constexpr(16)

@@ -8,21 +8,21 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from eva_ops._kernels.hopper.key_stream import FIELDS, launch_queries, next_work, produce
 from eva_ops._kernels.hopper.queue import SIZES, TILE, make_mailbox
 from eva_ops._kernels.operands import Operands
-from ops_common._gluon import (
+from ops_common._kernels.hopper import (
     ROWS,
     by_row,
     keep_order,
     left_operand,
-    make_ring,
-    multiply,
+    make_pipeline,
     product_layout,
     release,
     take,
     turned,
+    wgmma_async,
     write_out,
 )
-from ops_common._launch import pointer_operand
-from ops_common._tile import LOG2E, LOWEST, Value, open_rows
+from ops_common._kernels.operands import pointer_operand
+from ops_common._kernels.tile import LOG2E, LOWEST, Value, open_rows
 
 
 @gluon.jit
@@ -33,8 +33,8 @@ def _softmax(scores: gl.tensor, peak: gl.tensor, total: gl.tensor, scale2: gl.te
 
 
 @gluon.jit
-def _consume(rings: Value, outputs: Value, HALF: gl.constexpr) -> None:
-    mailbox, held, stream = rings
+def _consume(pipelines: Value, outputs: Value, HALF: gl.constexpr) -> None:
+    mailbox, held, stream = pipelines
     out, lse, scale2, heads, length = outputs
     D: gl.constexpr = stream.slots.shape[2]
     SCORES: gl.constexpr = product_layout(TILE)
@@ -44,7 +44,7 @@ def _consume(rings: Value, outputs: Value, HALF: gl.constexpr) -> None:
     work = next_work(mailbox, done)
     while work.stop > 0:
         q = take(held, 2 * done + HALF)
-        scores = warpgroup_mma_wait(0, [multiply(q, turned(take(stream, count)))])
+        scores = warpgroup_mma_wait(0, [wgmma_async(q, turned(take(stream, count)))])
         release(stream, count)
         scores = gl.where(columns <= rows[:, None], scores, float("-inf"))
         peak = gl.full([ROWS], LOWEST, gl.float32, rows.type.layout)
@@ -55,7 +55,7 @@ def _consume(rings: Value, outputs: Value, HALF: gl.constexpr) -> None:
             for _ in range(work.whole if WHOLE else gl.minimum(work.partial, 1)):
                 count += 2
                 weights, k = left_operand(p, q), take(stream, count)
-                scoring = multiply(q, turned(k))
+                scoring = wgmma_async(q, turned(k))
                 weighing = warpgroup_mma(weights, take(stream, count - 1), weighted, is_async=True)
                 scores = warpgroup_mma_wait(1, [scoring])
                 release(stream, count)
@@ -102,15 +102,15 @@ def _eva_forward(
     summaries: gl.tensor,
     earlier: Value,
 ) -> None:
-    mailbox, held, stream = make_mailbox(FIELDS), make_ring(q, 4, 1), make_ring(k, 5, 2)
+    mailbox, held, stream = make_mailbox(FIELDS), make_pipeline(q, 4, 1), make_pipeline(k, 5, 2)
     context = held, stream, (q,), (k, v), (pooled_k, pooled_v), group
-    rings = mailbox, held, stream
+    pipelines = mailbox, held, stream
     outputs = out, lse, scale * LOG2E, heads, length
     sizes = items, heads, length, window, chunk, summaries
     gl.warp_specialize(
         [
-            (_consume, (rings, outputs, 0)),
-            (_consume, (rings, outputs, 1)),
+            (_consume, (pipelines, outputs, 0)),
+            (_consume, (pipelines, outputs, 1)),
             (produce, (context, mailbox, queue, sizes, bounds, earlier)),
         ],
         [4, 1],

@@ -34,9 +34,9 @@ from eva_ops._kernels.hopper.queue import (
 )
 from eva_ops._kernels.operands import Operands
 from eva_ops._kernels.segments import Segment
-from ops_common._gluon import (
+from ops_common._kernels.hopper import (
     ROWS,
-    Ring,
+    Pipeline,
     claim,
     copy_in,
     copy_out,
@@ -44,32 +44,32 @@ from ops_common._gluon import (
     keep_order,
     left_operand,
     locate,
-    make_ring,
-    multiply,
+    make_pipeline,
     product_layout,
     publish,
     release,
     take,
     turned,
+    wgmma_async,
 )
-from ops_common._gluon import TILE as SHARED
-from ops_common._releases import async_load
-from ops_common._sizes import cdiv
-from ops_common._tile import LOG2E, Value
+from ops_common._kernels.hopper import TILE as SHARED
+from ops_common._kernels.releases import async_load
+from ops_common._kernels.tile import LOG2E, Value
+from ops_common._runtime.sizes import cdiv
 
 _STAGES = gl.constexpr(4)
 _SCORES = gl.constexpr(product_layout(64))
 
 
 @gluon.jit
-def _fetch_held(held: Ring, count: Value, keys: Value, tile: Value, HALF: gl.constexpr) -> None:
+def _fetch_held(held: Pipeline, count: Value, keys: Value, tile: Value, HALF: gl.constexpr) -> None:
     for i in gl.static_range(2):
         fetch(held, count + i, keys[i], tile[0], tile[1], tile[2] + HALF * ROWS, tile[3])
 
 
 @gluon.jit
 def _plan(
-    context: Value, mailbox: Ring, tile: Value, segment: Segment, done: Value, count: Value
+    context: Value, mailbox: Pipeline, tile: Value, segment: Segment, done: Value, count: Value
 ) -> gl.tensor:
     held, stream, d_outs, vectors, keys, q, d_out, statistics, heads, group, length = context
     batch, head, start, stop = tile
@@ -106,20 +106,25 @@ def _plan(
 
 @gluon.jit
 def _produce(
-    context: Value, mailbox: Ring, queue: gl.tensor, sizes: Value, bounds: Value, earlier: Value
+    context: Value, mailbox: Pipeline, queue: gl.tensor, sizes: Value, bounds: Value, earlier: Value
 ) -> None:
     serve(_plan, context, mailbox, queue, sizes, bounds, earlier, LATE_FIRST=False)
 
 
 @gluon.jit
 def _step(
-    grads: Value, tiles: Value, rings: Value, count: Value, scale2: Value, DIAGONAL: gl.constexpr
+    grads: Value,
+    tiles: Value,
+    pipelines: Value,
+    count: Value,
+    scale2: Value,
+    DIAGONAL: gl.constexpr,
 ) -> Value:
-    _, _, stream, d_outs, vectors = rings
+    _, _, stream, d_outs, vectors = pipelines
     COLUMN: gl.constexpr = gl.SliceLayout(0, _SCORES)
     q, stage = take(stream, count), locate(stream, count)[0]
     d_out = d_outs.index(stage)
-    scoring, weighing = multiply(tiles[0], turned(q)), multiply(tiles[1], turned(d_out))
+    scoring, weighing = wgmma_async(tiles[0], turned(q)), wgmma_async(tiles[1], turned(d_out))
     lse = vectors.index(2 * stage).load(COLUMN)[None, :]
     p = gl.exp2(warpgroup_mma_wait(1, [scoring]) * scale2 - lse)
     if DIAGONAL:
@@ -137,8 +142,8 @@ def _step(
 
 
 @gluon.jit
-def _consume(rings: Value, tensors: Value, pooling: Value, HALF: gl.constexpr) -> None:
-    mailbox, held, stream = rings[0], rings[1], rings[2]
+def _consume(pipelines: Value, tensors: Value, pooling: Value, HALF: gl.constexpr) -> None:
+    mailbox, held, stream = pipelines[0], pipelines[1], pipelines[2]
     dk, dv, sums, scale, group, sizes = tensors
     D: gl.constexpr = held.slots.shape[2]
     room = None if pooling is None else workspace(D)
@@ -157,7 +162,7 @@ def _consume(rings: Value, tensors: Value, pooling: Value, HALF: gl.constexpr) -
         k, v = take(held, own), take(held, own + 1)
         for DIAGONAL in gl.static_range(2):
             for _ in tl.range(group if DIAGONAL else (steps - 1 - HALF) * group, disable_licm=True):
-                grads = _step(grads, (k, v), rings, count, scale * LOG2E, DIAGONAL)
+                grads = _step(grads, (k, v), pipelines, count, scale * LOG2E, DIAGONAL)
                 count += 1
         for _ in range(HALF * group):
             take(stream, count)
@@ -198,13 +203,13 @@ def _eva_grad_kv(
     summaries: gl.tensor,
     earlier: Value,
 ) -> None:
-    mailbox, held = make_mailbox(6), make_ring(k, 4, 1)
+    mailbox, held = make_mailbox(6), make_pipeline(k, 4, 1)
     # The producer arrives once for the tiles, and once in each thread for lse and δ.
-    stream = make_ring(q, _STAGES, 2, WRITERS=1 + 32)
+    stream = make_pipeline(q, _STAGES, 2, WRITERS=1 + 32)
     d_outs = gl.allocate_shared_memory(q.dtype, stream.slots.shape, SHARED)
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     vectors = gl.allocate_shared_memory(gl.float32, [2 * _STAGES, ROWS], FLAT)
-    rings = mailbox, held, stream, d_outs, vectors
+    pipelines = mailbox, held, stream, d_outs, vectors
     # Only the pooling's backward reads summaries here, and only a shard's own.
     tensors = (
         dk,
@@ -218,8 +223,8 @@ def _eva_grad_kv(
     sizes = items, heads, length, window, chunk, summaries
     gl.warp_specialize(
         [
-            (_consume, (rings, tensors, pooling, 0)),
-            (_consume, (rings, tensors, pooling, 1)),
+            (_consume, (pipelines, tensors, pooling, 0)),
+            (_consume, (pipelines, tensors, pooling, 1)),
             (_produce, (context, mailbox, queue, sizes, bounds, earlier)),
         ],
         [4, 1],

@@ -8,20 +8,20 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from eva_ops._kernels.grad_pool import PoolingInputs
-from ops_common._gluon import (
+from ops_common._kernels.hopper import (
     COALESCED,
     ROWS,
     TILE,
-    Ring,
+    Pipeline,
     by_row,
     left_operand,
-    multiply,
     product_layout,
     publish,
     take,
     turned,
+    wgmma_async,
 )
-from ops_common._tile import Value, open_rows
+from ops_common._kernels.tile import Value, open_rows
 
 NARROW = gl.constexpr(16)
 _PARAMETERS = gl.constexpr(12)
@@ -56,7 +56,7 @@ def _centres(mean: gl.tensor, x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def pooling_gradients(
-    held: Ring,
+    held: Pipeline,
     own: gl.tensor,
     room: Value,
     pooling: PoolingInputs,
@@ -97,7 +97,7 @@ def pooling_gradients(
     x, y, summed = room[0], room[1], turned(room[2])
 
     k, v = take(held, own), take(held, own + 1)
-    kx, vy = warpgroup_mma_wait(0, [multiply(k, turned(x)), multiply(v, turned(y))])
+    kx, vy = warpgroup_mma_wait(0, [wgmma_async(k, turned(x)), wgmma_async(v, turned(y))])
     columns = gl.arange(0, NARROW, gl.SliceLayout(0, _WEIGHTS))[None, :]
     member = present & (summary - first == columns)
     alpha = gl.where(member, gl.exp2(log_alpha) * (1 / scale), 0.0)
@@ -115,7 +115,7 @@ def pooling_gradients(
     weights, omega = left_operand(weights, x), left_operand(omega, y)
     unused = gl.zeros([D, NARROW], gl.float32, _WEIGHTS)
     totals = warpgroup_mma(turned(k), summed, unused, use_acc=False, is_async=True)
-    dk, dv = warpgroup_mma(weights, x, dk, is_async=True), multiply(omega, y)
+    dk, dv = warpgroup_mma(weights, x, dk, is_async=True), wgmma_async(omega, y)
     totals, dk, dv, weights, omega = warpgroup_mma_wait(0, [totals, dk, dv, weights, omega])
     channels = gl.arange(0, D, gl.SliceLayout(1, _WEIGHTS))
     for which in gl.static_range(2):

@@ -8,28 +8,28 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from eva_ops._kernels.hopper.key_stream import FIELDS, launch_queries, next_work, produce
 from eva_ops._kernels.hopper.queue import SIZES, TILE, make_mailbox
 from eva_ops._kernels.operands import Operands
-from ops_common._gluon import (
+from ops_common._kernels.hopper import (
     COALESCED,
     ROWS,
     addresses,
     keep_order,
     left_operand,
-    make_ring,
-    multiply,
+    make_pipeline,
     product_layout,
     release,
     take,
     turned,
+    wgmma_async,
     write_out,
 )
-from ops_common._gluon import TILE as SHARED
-from ops_common._launch import pointer_operand
-from ops_common._tile import LOG2E, Value, open_rows
+from ops_common._kernels.hopper import TILE as SHARED
+from ops_common._kernels.operands import pointer_operand
+from ops_common._kernels.tile import LOG2E, Value, open_rows
 
 
 @gluon.jit
-def _consume(rings: Value, staging: Value, tensors: Value, HALF: gl.constexpr) -> None:
-    mailbox, held, stream = rings
+def _consume(pipelines: Value, staging: Value, tensors: Value, HALF: gl.constexpr) -> None:
+    mailbox, held, stream = pipelines
     out, dq, lse, statistics, scale, heads, length = tensors
     D: gl.constexpr = stream.slots.shape[2]
     SCORES: gl.constexpr = product_layout(TILE)
@@ -54,8 +54,8 @@ def _consume(rings: Value, staging: Value, tensors: Value, HALF: gl.constexpr) -
         for WHOLE in gl.static_range(2):
             for step in range(work.whole if WHOLE else 1 + gl.minimum(work.partial, 1)):
                 k = take(stream, count)
-                scoring = multiply(q, turned(k))
-                weighing = multiply(do, turned(take(stream, count + 1)))
+                scoring = wgmma_async(q, turned(k))
+                weighing = wgmma_async(do, turned(take(stream, count + 1)))
                 p = gl.exp2(warpgroup_mma_wait(1, [scoring]) * (scale * LOG2E) - log_total[:, None])
                 keep_order(stream, count)
                 dp, p = warpgroup_mma_wait(0, [weighing, p])
@@ -102,15 +102,15 @@ def _eva_grad_q(
     summaries: gl.tensor,
     earlier: Value,
 ) -> None:
-    mailbox, held, stream = make_mailbox(FIELDS), make_ring(q, 4, 1), make_ring(k, 4, 2)
+    mailbox, held, stream = make_mailbox(FIELDS), make_pipeline(q, 4, 1), make_pipeline(k, 4, 2)
     context = held, stream, (q, d_out), (k, v), (pooled_k, pooled_v), group
     staging = gl.allocate_shared_memory(q.dtype, [2, ROWS, q.block_shape[4]], SHARED)
-    rings, tensors = (mailbox, held, stream), (out, dq, lse, statistics, scale, heads, length)
+    pipelines, tensors = (mailbox, held, stream), (out, dq, lse, statistics, scale, heads, length)
     sizes = items, heads, length, window, chunk, summaries
     gl.warp_specialize(
         [
-            (_consume, (rings, staging, tensors, 0)),
-            (_consume, (rings, staging, tensors, 1)),
+            (_consume, (pipelines, staging, tensors, 0)),
+            (_consume, (pipelines, staging, tensors, 1)),
             (produce, (context, mailbox, queue, sizes, bounds, earlier)),
         ],
         [4, 1],

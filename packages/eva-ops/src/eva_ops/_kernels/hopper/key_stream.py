@@ -1,7 +1,7 @@
 """The producer for tiles of queries.
 
 The keys come in this order: the diagonal, the last partial tile of summaries if there is one, and
-then the tiles that every query sees whole. The copy engine zeroes whatever lies outside the
+then the tiles that every query sees whole. TMA zeroes whatever lies outside the
 document, and all of a tile of padding.
 """
 
@@ -14,8 +14,8 @@ from triton.experimental.gluon import language as gl
 from eva_ops._kernels.hopper.queue import TILE, launch_queue, post, receive, serve, sources
 from eva_ops._kernels.operands import Operands
 from eva_ops._kernels.segments import Segment
-from ops_common._gluon import ROWS, Ring, fetch
-from ops_common._tile import Value
+from ops_common._kernels.hopper import ROWS, Pipeline, fetch
+from ops_common._kernels.tile import Value
 
 
 class Work(NamedTuple):
@@ -34,23 +34,29 @@ FIELDS = gl.constexpr(len(Work._fields))
 
 
 @gluon.jit
-def next_work(mailbox: Ring, count: gl.tensor) -> Work:
+def next_work(mailbox: Pipeline, count: gl.tensor) -> Work:
     x = receive(mailbox, count)
     return Work(x[0], x[1], x[2], x[3], x[4], x[5])
 
 
 @gluon.jit
 def _fetch_pair(
-    ring: Ring, count: gl.tensor, pair: Value, batch: Value, head: Value, start: Value, stop: Value
+    pipeline: Pipeline,
+    count: gl.tensor,
+    pair: Value,
+    batch: Value,
+    head: Value,
+    start: Value,
+    stop: Value,
 ) -> gl.tensor:
-    fetch(ring, count, pair[0], batch, head, start, stop)
-    fetch(ring, count + 1, pair[1], batch, head, start, stop)
+    fetch(pipeline, count, pair[0], batch, head, start, stop)
+    fetch(pipeline, count + 1, pair[1], batch, head, start, stop)
     return count + 2
 
 
 @gluon.jit
 def _plan(
-    context: Value, mailbox: Ring, tile: Value, segment: Segment, done: Value, count: Value
+    context: Value, mailbox: Pipeline, tile: Value, segment: Segment, done: Value, count: Value
 ) -> gl.tensor:
     held, stream, resident, tokens, pooled, group = context
     batch, head, start, stop = tile
@@ -77,9 +83,9 @@ def _plan(
 
 @gluon.jit
 def produce(
-    context: Value, mailbox: Ring, queue: gl.tensor, sizes: Value, bounds: Value, earlier: Value
+    context: Value, mailbox: Pipeline, queue: gl.tensor, sizes: Value, bounds: Value, earlier: Value
 ) -> None:
-    """The ring `held` gets each consumer's half of each `resident` tensor, and `stream` the keys.
+    """`held` gets each consumer's half of each `resident` tensor, and `stream` gets the keys.
 
     Late queries see the most keys, so they go first.
     """

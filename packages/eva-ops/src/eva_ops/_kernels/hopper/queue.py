@@ -11,12 +11,19 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from eva_ops._kernels import segments
 from eva_ops._kernels.operands import Operands
 from eva_ops._kernels.segments import Row, segment_at
-from ops_common._device import current_device
-from ops_common._gluon import Ring, claim, locate, make_barriers, release, source
-from ops_common._launcher import launch
-from ops_common._releases import thread_barrier
-from ops_common._sizes import cdiv
-from ops_common._tile import Value
+from ops_common._kernels.hopper import (
+    Pipeline,
+    claim,
+    locate,
+    make_barriers,
+    release,
+    tma_descriptor,
+)
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import Value
+from ops_common._runtime.gpu import current_device
+from ops_common._runtime.sizes import cdiv
 
 # Kernel arguments that Triton must not compile variants for.
 SIZES = (*segments.SIZES, "items", "group", "window")
@@ -24,14 +31,14 @@ TILE = gl.constexpr(128)
 
 
 @gluon.jit
-def make_mailbox(FIELDS: gl.constexpr) -> Ring:
+def make_mailbox(FIELDS: gl.constexpr) -> Pipeline:
     layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     slots = gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 1], layout)
-    return Ring(slots, make_barriers(2, 1), make_barriers(2, 2))
+    return Pipeline(slots, make_barriers(2, 1), make_barriers(2, 2))
 
 
 @gluon.jit
-def post(mailbox: Ring, count: gl.tensor, work: Value) -> None:
+def post(mailbox: Pipeline, count: gl.tensor, work: Value) -> None:
     slot = claim(mailbox, count)
     for i in gl.static_range(len(work)):
         field = gl.full([1], work[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
@@ -41,7 +48,7 @@ def post(mailbox: Ring, count: gl.tensor, work: Value) -> None:
 
 
 @gluon.jit
-def receive(mailbox: Ring, count: gl.tensor) -> Value:
+def receive(mailbox: Pipeline, count: gl.tensor) -> Value:
     FIELDS: gl.constexpr = mailbox.slots.shape[0] // 2
     slot, phase = locate(mailbox, count)
     mbarrier.wait(mailbox.full.index(slot), phase)
@@ -57,7 +64,7 @@ def receive(mailbox: Ring, count: gl.tensor) -> Value:
 def serve(
     plan: Value,
     context: Value,
-    mailbox: Ring,
+    mailbox: Pipeline,
     queue: gl.tensor,
     sizes: Value,
     bounds: Value,
@@ -93,7 +100,7 @@ def tile_width(x: Operands) -> int:
 
 
 def sources(x: Operands, rows: int, *tensors: Tensor) -> list[Any]:
-    return [source(t, rows, tile_width(x)) for t in tensors]
+    return [tma_descriptor(t, rows, tile_width(x)) for t in tensors]
 
 
 def launch_queue(kernel: Any, x: Operands, queue: Tensor, heads: int, *args: Any) -> None:

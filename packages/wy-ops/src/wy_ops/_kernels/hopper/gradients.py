@@ -1,6 +1,6 @@
 """`_kernels.gradients` in one pass, for bfloat16 and up to 128 values.
 
-One program stays on each processor and takes its share of the chunks and key heads. One consumer
+One program stays on each SM and takes its share of the chunks and key heads. One consumer
 sums dQ and dP over the value heads, and the other dK.
 """
 
@@ -15,28 +15,28 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ops_common._device import current_device
-from ops_common._gluon import (
+from ops_common._kernels.hopper import (
     TILE,
-    Ring,
+    Pipeline,
     claim,
     copy_out,
     fetch,
     left_operand,
     locate,
     make_barriers,
-    make_ring,
+    make_pipeline,
     publish,
     release,
-    source,
     take,
+    tma_descriptor,
     turned,
 )
-from ops_common._launch import pointer_operand
-from ops_common._launcher import launch
-from ops_common._recurrence.hopper.squares import COLUMN, ROW, SQUARE
-from ops_common._releases import thread_barrier
-from ops_common._tile import Value
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.operands import pointer_operand
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import Value
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, ROW, SQUARE
+from ops_common._runtime.gpu import current_device
 from wy_ops._kernels.gates import TERMS
 from wy_ops._kernels.hopper.heads import WIDE, Head, for_keys, for_queries, locate_item
 from wy_ops._kernels.hopper.vectors import (
@@ -53,8 +53,8 @@ from wy_ops._kernels.vectors import KEY_NORM, QUERY_NORM
 
 
 @gluon.jit
-def _produce(rings: Value, sources: Value, table: Value, sizes: Value) -> None:
-    held, tokens, states, vectors = rings
+def _produce(pipelines: Value, sources: Value, table: Value, sizes: Value) -> None:
+    held, tokens, states, vectors = pipelines
     q, k, d_out, dv, updates, incoming, outgoing, vector_rows = sources
     done, count, group = 0, 0, sizes[3]
     for item in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
@@ -92,7 +92,7 @@ def _has_tokens(item: gl.tensor, table: Value, sizes: Value) -> gl.tensor:
 
 @gluon.jit
 def _consume(
-    rings: Value,
+    pipelines: Value,
     shared: Value,
     tensors: Value,
     table: Value,
@@ -100,7 +100,7 @@ def _consume(
     KEYS: gl.constexpr,
     L2NORM: gl.constexpr,
 ) -> None:
-    held, vectors = rings[0], rings[3]
+    held, vectors = pipelines[0], pipelines[3]
     square, handed, finished = shared
     grads, v, dv, all_vectors, all_terms, scale = tensors
     done, count, group = 0, 0, sizes[3]
@@ -123,10 +123,10 @@ def _consume(
                 at = Head(vectors.slots, locate(vectors, count)[0], terms, count, leaving)
                 if KEYS:
                     grad = for_keys(
-                        grad, rings, at, k, v, dv, (item, member, table, sizes, all_vectors)
+                        grad, pipelines, at, k, v, dv, (item, member, table, sizes, all_vectors)
                     )
                 else:
-                    grad, pair_sum = for_queries(grad, pair_sum, rings, at, q, k)
+                    grad, pair_sum = for_queries(grad, pair_sum, pipelines, at, q, k)
                 count += 1
 
             stage = locate(vectors, count - 1)[0]
@@ -185,16 +185,21 @@ def _wy_gradients(
 ) -> None:
     """`z` describes the tensor that `dv` points to."""
     sources, grads = (q, k, d_out, z, updates, states, d_states, vector_rows), (dq, dk)
-    vector_ring = Ring(allocate_vectors(4), make_barriers(4, 1), make_barriers(4, 2))
-    rings = make_ring(q, 4, 1), make_ring(d_out, 5, 2), make_ring(states, 2, 2), vector_ring
+    vector_pipeline = Pipeline(allocate_vectors(4), make_barriers(4, 1), make_barriers(4, 2))
+    pipelines = (
+        make_pipeline(q, 4, 1),
+        make_pipeline(d_out, 5, 2),
+        make_pipeline(states, 2, 2),
+        vector_pipeline,
+    )
     square = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], TILE)
     shared = square, make_barriers(1, 1), make_barriers(1, 2)
     tensors, sizes = (grads, v, dv, vectors, terms, scale), (items, length, heads, group, height)
     gl.warp_specialize(
         [
-            (_consume, (rings, shared, tensors, table, sizes, 1, L2NORM)),
-            (_consume, (rings, shared, tensors, table, sizes, 0, L2NORM)),
-            (_produce, (rings, sources, table, sizes)),
+            (_consume, (pipelines, shared, tensors, table, sizes, 1, L2NORM)),
+            (_consume, (pipelines, shared, tensors, table, sizes, 0, L2NORM)),
+            (_produce, (pipelines, sources, table, sizes)),
         ],
         [4, 1],
         [240, 24],
@@ -203,16 +208,16 @@ def _wy_gradients(
 
 def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch) -> None:
     dq, dk, dv = grads
-    sources = [source(t, 64, 128) for t in (x.q, x.k, d_out, dv, scratch.updates)]
-    sources += [source(t, 128, 128) for t in (scratch.states, scratch.d_states)]
+    sources = [tma_descriptor(t, 64, 128) for t in (x.q, x.k, d_out, dv, scratch.updates)]
+    sources += [tma_descriptor(t, 128, 128) for t in (scratch.states, scratch.d_states)]
     items = x.chunks.slots * x.k.shape[1]
     launch(
         _wy_gradients,
         (min(items, current_device().processors),),
         *sources,
         vector_source(x.vectors),
-        source(dq, 64, 128),
-        source(dk, 64, 128),
+        tma_descriptor(dq, 64, 128),
+        tma_descriptor(dk, 64, 128),
         *map(pointer_operand, (x.v, dv)),
         x.vectors,
         scratch.terms,

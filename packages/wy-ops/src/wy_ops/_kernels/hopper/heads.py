@@ -1,7 +1,7 @@
 """What one value head adds to a chunk's gradients, for each consumer of `gradients`.
 
-Its dO, dV and U come in one ring, and its S and H in another. The states go first: shared memory
-has no room for a second pair, so the next head's load only once these are released.
+Its dO, dV and U come in one pipeline, and its S and H in another. The states go first: shared
+memory has no room for a second pair, so the next head's load only once these are released.
 """
 
 from typing import NamedTuple
@@ -14,20 +14,20 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ops_common._gluon import (
+from ops_common._kernels.hopper import (
     COALESCED,
     by_row,
     left_operand,
-    multiply,
     product_layout,
     publish,
     release,
     take,
     turned,
+    wgmma_async,
 )
-from ops_common._recurrence.chunks import chunk_at
-from ops_common._recurrence.hopper.squares import COLUMN, ROW, SQUARE, diagonal, lag
-from ops_common._tile import Value, open_rows, to_bfloat16
+from ops_common._kernels.tile import Value, open_rows, to_bfloat16
+from ops_common._linear._kernels.chunks import chunk_at
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, ROW, SQUARE, diagonal, lag
 from wy_ops._kernels.gates import (
     BETA_VALUES,
     D_BETA,
@@ -100,8 +100,8 @@ def _after(grad: gl.tensor, x: gl.tensor, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _pairs(tokens: Value, at: Head, rows: Value, u: Value, readers: Value, k: Value) -> Value:
     """`rows Uᵀ`, which is the last use of U, and `readers Kᵀ`."""
-    pairing = multiply(rows, turned(u))
-    pairs, scores = warpgroup_mma_wait(0, [pairing, multiply(readers, turned(k))])
+    pairing = wgmma_async(rows, turned(u))
+    pairs, scores = warpgroup_mma_wait(0, [pairing, wgmma_async(readers, turned(k))])
     release(tokens, 3 * at.number + 2)
     return pairs, scores
 
@@ -113,20 +113,20 @@ def _decay(at: Head, sums: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def for_queries(
-    grad: gl.tensor, pair_sum: gl.tensor, rings: Value, at: Head, q: Value, k: Value
+    grad: gl.tensor, pair_sum: gl.tensor, pipelines: Value, at: Head, q: Value, k: Value
 ) -> Value:
     """dQ and dP. Their share of PAIRS goes in QUERY_STATE, to which `gates` adds it anyway."""
-    tokens, states = rings[1], rings[2]
+    tokens, states = pipelines[1], pipelines[2]
     d_out, state = take(tokens, 3 * at.number), take(states, 2 * at.number)
-    reading = multiply(d_out, state)
+    reading = wgmma_async(d_out, state)
     h = take(states, 2 * at.number + 1)
     # sum(S ∘ H) is the trace of SHᵀ, which the tensor cores have time for.
-    overlap = multiply(state.slice(0, 64), turned(h.slice(0, 64)))
+    overlap = wgmma_async(state.slice(0, 64), turned(h.slice(0, 64)))
     overlap = warpgroup_mma(state.slice(64, 64), turned(h.slice(64, 64)), overlap, is_async=True)
     part, overlap = warpgroup_mma_wait(0, [reading, overlap])
     release(states, 2 * at.number)
     release(states, 2 * at.number + 1)
-    _release_result(rings[0], at)
+    _release_result(pipelines[0], at)
     sums, norm = _vector(at, G), _vector(at, QUERY_NORM)
     total = gl.exp2(last_sum(at.vectors, at.stage))
     write_vector(
@@ -164,23 +164,23 @@ def _finish_small_rows(v: Value, dv: Value, at: Head, place: Value) -> None:
 
 @gluon.jit
 def for_keys(
-    grad: gl.tensor, rings: Value, at: Head, k: Value, v: Value, dv: Value, place: Value
+    grad: gl.tensor, pipelines: Value, at: Head, k: Value, v: Value, dv: Value, place: Value
 ) -> gl.tensor:
     """dK, but for dPᵀQ. `place` is what `_finish_small_rows` needs to find the head in memory."""
-    tokens, states = rings[1], rings[2]
+    tokens, states = pipelines[1], pipelines[2]
     z = take(tokens, 3 * at.number + 1)
-    recalling = multiply(z, take(states, 2 * at.number))
+    recalling = wgmma_async(z, take(states, 2 * at.number))
     sums, beta, norm = _vector(at, G), _vector(at, BETA), _vector(at, KEY_NORM)
     large, gamma = divisible(beta), gl.exp2(sums)
     owed, rho = gl.where(large, 1.0, beta), gl.exp2(last_sum(at.vectors, at.stage) - sums)
     part = warpgroup_mma_wait(0, [recalling])
     release(states, 2 * at.number)
-    _release_result(rings[0], at)
+    _release_result(pipelines[0], at)
     grad, along = _add(grad, part, -gamma * owed, k)
     write_vector(at.terms, KEY_STATE, _after(grad, along * gamma * norm, at.number))
 
     u = take(tokens, 3 * at.number + 2)
-    part = warpgroup_mma_wait(0, [multiply(u, take(states, 2 * at.number + 1))])
+    part = warpgroup_mma_wait(0, [wgmma_async(u, take(states, 2 * at.number + 1))])
     release(states, 2 * at.number + 1)
     grad, along = _add(grad, part, rho, k)
     write_vector(at.terms, KEY_OUTGOING, _after(grad, along * rho * norm, at.number))

@@ -4,23 +4,23 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 
-from ops_common._gluon import (
+from ops_common._kernels.hopper import (
     TILE,
     copy_in,
     copy_out,
     make_barriers,
-    multiply,
     publish,
-    source,
+    tma_descriptor,
     turned,
+    wgmma_async,
 )
-from ops_common._launcher import launch
-from ops_common._recurrence.chunks import chunk_at
-from ops_common._recurrence.hopper.inverse import invert, workspace
-from ops_common._recurrence.hopper.squares import COLUMN, ROW, allocate, diagonal, masked
-from ops_common._recurrence.inverse import dither_rows
-from ops_common._releases import thread_barrier
-from ops_common._tile import Value
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import Value
+from ops_common._linear._kernels.chunks import chunk_at
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, ROW, allocate, diagonal, masked
+from ops_common._linear._kernels.hopper.solve_tril import invert, workspace
+from ops_common._linear._kernels.solve_tril import dither_rows
 from wy_ops._kernels.hopper.vectors import (
     BYTES,
     CHUNK,
@@ -55,7 +55,7 @@ def _request_vectors(rows: Value, gates: Value, full: Value, member: Value, firs
 def _pairs(q: Value, k: Value, scale: gl.tensor, L2NORM: gl.constexpr) -> Value:
     """scale QKᵀ and KKᵀ, of unit rows, and then scale rq and rk."""
     scores, gram, own = warpgroup_mma_wait(
-        0, [multiply(q, turned(k)), multiply(k, turned(k)), multiply(q, turned(q))]
+        0, [wgmma_async(q, turned(k)), wgmma_async(k, turned(k)), wgmma_async(q, turned(q))]
     )
     rq, rk = gl.full([CHUNK], scale, gl.float32, ROW), gl.full([CHUNK], 1.0, gl.float32, ROW)
     if L2NORM:
@@ -121,9 +121,9 @@ def prepare(x: Operands) -> None:
     launch(
         _wy_prepare,
         (x.chunks.slots * x.k.shape[1],),
-        source(x.q, 64, 128),
-        source(x.k, 64, 128),
-        source(x.matrices, 64, 64),
+        tma_descriptor(x.q, 64, 128),
+        tma_descriptor(x.k, 64, 128),
+        tma_descriptor(x.matrices, 64, 64),
         vector_source(x.vectors),
         x.vectors,
         x.scale,

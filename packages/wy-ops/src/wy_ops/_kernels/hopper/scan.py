@@ -10,16 +10,24 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ops_common._gluon import ROWS, TILE, Ring, claim, copy_in, locate, make_barriers, source
-from ops_common._launcher import launch
-from ops_common._recurrence import segments
-from ops_common._recurrence.ends import Block, is_idle, own_block
-from ops_common._recurrence.hopper.ends import first_state, leave_state
-from ops_common._recurrence.segments import Segment, segment_at
-from ops_common._recurrence.states import state_operand
-from ops_common._releases import thread_barrier
-from ops_common._sizes import cdiv
-from ops_common._tile import Value
+from ops_common._kernels.hopper import (
+    ROWS,
+    TILE,
+    Pipeline,
+    claim,
+    copy_in,
+    locate,
+    make_barriers,
+    tma_descriptor,
+)
+from ops_common._kernels.launcher import launch
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import Value
+from ops_common._linear._kernels import segments
+from ops_common._linear._kernels.hopper.state_io import first_state, leave_state
+from ops_common._linear._kernels.segments import Segment, segment_at
+from ops_common._linear._kernels.state_io import Block, is_idle, own_block, state_operand
+from ops_common._runtime.sizes import cdiv
 from wy_ops._kernels.hopper import steps
 from wy_ops._kernels.hopper.vectors import (
     BYTES,
@@ -58,15 +66,15 @@ def _chunk(segment: Segment, step: gl.tensor, count: gl.tensor, REVERSE: gl.cons
 
 @gluon.jit
 def _produce(
-    ring: Ring, sources: Value, place: Value, READS: gl.constexpr, REVERSE: gl.constexpr
+    pipeline: Pipeline, sources: Value, place: Value, READS: gl.constexpr, REVERSE: gl.constexpr
 ) -> None:
     q, k, values, matrices, vectors = sources
     segment, block, count, heads, group = place
-    batch, head, stop, to = segment.batch, block.head, segment.stop, ring.slots
+    batch, head, stop, to = segment.batch, block.head, segment.stop, pipeline.slots
     for step in range(count):
         slot, start = _chunk(segment, step, count, REVERSE)
-        stage = claim(ring, step)
-        full = ring.full.index(stage)
+        stage = claim(pipeline, step)
+        full = pipeline.full.index(stage)
         mbarrier.expect(full, (8 if READS else 5) * 2 * CHUNK * CHUNK + BYTES)
         copy_in(k, full, to.k.index(stage), batch, head // group, start, stop)
         for half in gl.static_range(2):
@@ -81,7 +89,7 @@ def _produce(
 
 @gluon.jit
 def _consume(
-    ring: Ring,
+    pipeline: Pipeline,
     ends: Value,
     outputs: Value,
     place: Value,
@@ -97,22 +105,22 @@ def _consume(
         whole.height,
         whole.identity_row + HALF * ROWS,
     )
-    staging = _slots(ring.slots.k, 1, CHUNK).index(0), _slots(ring.slots.k, 1, K).index(0)
+    staging = _slots(pipeline.slots.k, 1, CHUNK).index(0), _slots(pipeline.slots.k, 1, K).index(0)
     if ~idle:
         state = gl.where(forgot, 0.0, first_state(ends, segment, block, K, MAPPING, REVERSE))
         for step in range(count):
             slot, start = _chunk(segment, step, count, REVERSE)
-            stage, phase = locate(ring, step)
-            mbarrier.wait(ring.full.index(stage), phase)
+            stage, phase = locate(pipeline, step)
+            mbarrier.wait(pipeline.full.index(stage), phase)
             at = steps.Place(
                 segment.batch, block.head, block.row, block.height, slot, start, segment.stop
             )
             if REVERSE:
-                state = steps.backward(state, ring.slots, stage, outputs, staging, at, HALF)
+                state = steps.backward(state, pipeline.slots, stage, outputs, staging, at, HALF)
             else:
-                state = steps.forward(state, ring.slots, stage, outputs, staging, at, HALF)
+                state = steps.forward(state, pipeline.slots, stage, outputs, staging, at, HALF)
             thread_barrier()
-            mbarrier.arrive(ring.empty.index(stage))
+            mbarrier.arrive(pipeline.empty.index(stage))
         leave_state(state, ends, segment, block, MAPPING, REVERSE)
         tma.store_wait(0)
 
@@ -176,13 +184,13 @@ def _wy_scan(
         _slots(k, STAGES, K) if READS else None,
         _slots(k, STAGES, CHUNK) if READS else None,
     )
-    ring = Ring(slots, make_barriers(STAGES, 1), make_barriers(STAGES, 2))
+    pipeline = Pipeline(slots, make_barriers(STAGES, 1), make_barriers(STAGES, 2))
     ends, place = (given, carried, wanted, maps), (segment, block, count, idle, count < chunks)
     gl.warp_specialize(
         [
-            (_consume, (ring, ends, outputs, place, 0, MAPPING, REVERSE)),
-            (_consume, (ring, ends, outputs, place, 1, MAPPING, REVERSE)),
-            (_produce, (ring, sources, (segment, block, count, heads, group), READS, REVERSE)),
+            (_consume, (pipeline, ends, outputs, place, 0, MAPPING, REVERSE)),
+            (_consume, (pipeline, ends, outputs, place, 1, MAPPING, REVERSE)),
+            (_produce, (pipeline, sources, (segment, block, count, heads, group), READS, REVERSE)),
         ],
         [4, 1],
         [232, 40],
@@ -208,13 +216,13 @@ def scan(
     launch(
         _wy_scan,
         ((x.cuts.indices if mapping else x.segments) * x.heads * blocks,),
-        source(x.q, 64, 128) if reads else None,
-        source(x.k, 64, 128),
-        source(values, 64, 64),
-        source(x.matrices, 64, 64),
+        tma_descriptor(x.q, 64, 128) if reads else None,
+        tma_descriptor(x.k, 64, 128),
+        tma_descriptor(values, 64, 64),
+        tma_descriptor(x.matrices, 64, 64),
         vector_source(x.vectors),
         *(
-            None if t is None else source(t, 64, n)
+            None if t is None else tma_descriptor(t, 64, n)
             for t, n in ((out, 64), (states, 128), (updates, 64))
         ),
         *map(state_operand, (given, carried, wanted, x.maps if identity else None)),

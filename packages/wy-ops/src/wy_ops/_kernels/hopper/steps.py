@@ -10,10 +10,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ops_common._gluon import copy_out, left_operand, multiply, publish, turned
-from ops_common._recurrence.hopper.squares import COLUMN, SQUARE
-from ops_common._releases import thread_barrier
-from ops_common._tile import Value
+from ops_common._kernels.hopper import copy_out, left_operand, publish, turned, wgmma_async
+from ops_common._kernels.releases import thread_barrier
+from ops_common._kernels.tile import Value
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, SQUARE
 from wy_ops._kernels.hopper.vectors import CHUNK, last_sum, read_vector
 from wy_ops._kernels.vectors import BETA, KEY_READ, KEY_WRITE, QUERY_READ, divisible
 
@@ -35,7 +35,7 @@ def _vector(vectors: Value, stage: gl.tensor, ROW: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _stage(tile: Value, x: gl.tensor, PENDING: gl.constexpr) -> None:
-    """Fill a tile for the copy engine. `PENDING` later copies, of other tiles, may still run."""
+    """Fill a tile for TMA. `PENDING` later copies, of other tiles, may still run."""
     tma.store_wait(PENDING)
     thread_barrier()
     publish(tile, x)
@@ -61,9 +61,9 @@ def forward(
     out, states, updates = outputs
     k, inverse, vectors = stages.k.index(stage), stages.inverses.index(stage), stages.vectors
     rounded = left_operand(state, inverse)
-    recalling = multiply(rounded, turned(k))
+    recalling = wgmma_async(rounded, turned(k))
     if out is not None:
-        reading = multiply(rounded, turned(stages.q.index(stage)))
+        reading = wgmma_async(rounded, turned(stages.q.index(stage)))
     _keep_state(states, staging[1], state, at)
     v = turned(stages.v.index(2 * stage + HALF)).load(SQUARE)
     state *= gl.exp2(last_sum(vectors, stage))
@@ -74,7 +74,7 @@ def forward(
 
     residual = (v - recalled * _vector(vectors, stage, KEY_READ)) * _vector(vectors, stage, BETA)
     residual = left_operand(residual, inverse)
-    u, residual = warpgroup_mma_wait(0, [multiply(residual, turned(inverse)), residual])
+    u, residual = warpgroup_mma_wait(0, [wgmma_async(residual, turned(inverse)), residual])
     written = left_operand(u * _vector(vectors, stage, KEY_WRITE), k)
     if out is not None:
         o, rounded_u = o * _vector(vectors, stage, QUERY_READ), left_operand(u, inverse)
@@ -104,7 +104,7 @@ def backward(
     k, inverse, vectors = stages.k.index(stage), stages.inverses.index(stage), stages.vectors
     do = turned(stages.v.index(2 * stage + HALF))
     rounded = left_operand(grad, inverse)
-    recalling = multiply(rounded, turned(k))
+    recalling = wgmma_async(rounded, turned(k))
     _keep_state(d_states, staging[1], grad, at)
     read = left_operand(do.load(SQUARE) * _vector(vectors, stage, QUERY_READ), k)
     grad *= gl.exp2(last_sum(vectors, stage))
@@ -114,7 +114,7 @@ def backward(
     summing = warpgroup_mma(do, stages.scores.index(stage), du, is_async=True)
     reading = warpgroup_mma(read, stages.q.index(stage), grad, is_async=True)
     du = left_operand(warpgroup_mma_wait(1, [summing]), inverse)
-    z, grad, du, read = warpgroup_mma_wait(0, [multiply(du, inverse), reading, du, read])
+    z, grad, du, read = warpgroup_mma_wait(0, [wgmma_async(du, inverse), reading, du, read])
     beta = _vector(vectors, stage, BETA)
     erased = left_operand(z * (-beta * _vector(vectors, stage, KEY_READ)), k)
     erasing = warpgroup_mma(erased, k, grad, is_async=True)

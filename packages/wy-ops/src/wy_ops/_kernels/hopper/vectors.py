@@ -7,9 +7,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ops_common._gluon import ROWS
-from ops_common._releases import reinterpret, tma_load
-from ops_common._tile import Value
+from ops_common._kernels.hopper import ROWS
+from ops_common._kernels.releases import reinterpret, tma_load
+from ops_common._kernels.tile import Value
 from wy_ops._kernels.vectors import VECTORS, G
 
 CHUNK, K = ROWS, gl.constexpr(128)

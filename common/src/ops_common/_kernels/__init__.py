@@ -1,0 +1,1 @@
+"""What all Triton kernels share: tile access, TMA descriptors and the launcher."""

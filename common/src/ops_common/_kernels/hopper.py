@@ -1,0 +1,200 @@
+"""What the Gluon kernels for Hopper share: pipelines of tiles in shared memory, and wgmma.
+
+A pipeline is a ring buffer of tiles, which one warp fills through TMA and warpgroups read. Each
+side counts the tiles that it has passed, and that count gives the slot and its barriers' phase.
+
+Gluon changes between releases, so kernels that use this are imported by `gluon_twin` alone.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
+
+from ops_common._kernels.operands import head_step, strides
+from ops_common._kernels.releases import thread_barrier, tma_load, tma_store
+from ops_common._kernels.tile import Rows, Value
+
+# The rows of a product that a warpgroup computes.
+ROWS = gl.constexpr(64)
+TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
+# Each thread has 16 bytes of a row, as global memory likes it.
+COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+# A ragged descriptor's first axis is read only at 2³⁰, so the rest of its size carries the step.
+_STEP_BASE = gl.constexpr(2**30 + 1)
+_RAGGED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=5)
+
+
+def tma_descriptor(x: Tensor, rows: int, columns: int) -> Any:
+    """An aligned `[B, H, T, D]` tensor with a `head_step`, for `fetch`."""
+    batch, heads, *sizes = x.shape
+    step = head_step(x) or 0
+    flat = x.as_strided(
+        [(batch - 1) * step + heads, *sizes], [strides(x)[heads > 1], *strides(x)[2:]]
+    )
+    ragged = create_ragged_descriptor(flat, [1, rows, columns], ragged_dim=1)
+    shape = [_STEP_BASE.value + step, *ragged.shape[1:]]
+    return TensorDescriptor(x, shape, ragged.strides, ragged.block_shape, _RAGGED)
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+class Pipeline(NamedTuple):
+    slots: Value
+    full: Value
+    empty: Value
+
+
+@gluon.jit
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Value:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def make_pipeline(
+    like: Value, SLOTS: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1
+) -> Pipeline:
+    """For the tiles of a `tma_descriptor`."""
+    SHAPE: gl.constexpr = [SLOTS, like.block_shape[3], like.block_shape[4]]
+    slots = gl.allocate_shared_memory(like.dtype, SHAPE, TILE)
+    return Pipeline(slots, make_barriers(SLOTS, WRITERS), make_barriers(SLOTS, READERS))
+
+
+@gluon.jit
+def locate(pipeline: Pipeline, count: Value) -> Value:
+    """A tile's slot and phase."""
+    count = gl.to_tensor(count).to(gl.uint32)
+    SLOTS: gl.constexpr = pipeline.full.shape[0]
+    return (count % SLOTS).to(gl.int32), (count // SLOTS & 1).to(gl.int32)
+
+
+@gluon.jit
+def claim(pipeline: Pipeline, count: Value) -> gl.tensor:
+    """Wait until a tile's slot is free."""
+    slot, phase = locate(pipeline, count)
+    mbarrier.wait(pipeline.empty.index(slot), phase ^ 1)
+    return slot
+
+
+@gluon.jit
+def _coordinates(
+    x: Value, batch: Value, head: Value, start: Value, stop: Value, column: Value
+) -> Value:
+    outer, inner, row = to_ragged_indices(0, stop, start)
+    return outer, inner, batch * (x.shape[0] - _STEP_BASE) + head, row, column
+
+
+@gluon.jit
+def copy_in(
+    x: Value,
+    full: Value,
+    tile: Value,
+    batch: Value,
+    head: Value,
+    start: Value,
+    stop: Value,
+    column: Value = 0,
+) -> None:
+    tma_load(x, _coordinates(x, batch, head, start, stop, column), full, tile)
+
+
+@gluon.jit
+def copy_out(
+    x: Value, tile: Value, batch: Value, head: Value, start: Value, stop: Value, column: Value
+) -> None:
+    tma_store(x, _coordinates(x, batch, head, start, stop, column), tile)
+
+
+@gluon.jit
+def fetch(
+    pipeline: Pipeline, count: Value, x: Value, batch: Value, head: Value, start: Value, stop: Value
+) -> None:
+    """Start loading the rows of a `tma_descriptor` from `start`. They are zero from `stop` on."""
+    slot = claim(pipeline, count)
+    mbarrier.expect(pipeline.full.index(slot), x.block_type.nbytes)
+    copy_in(x, pipeline.full.index(slot), pipeline.slots.index(slot), batch, head, start, stop)
+
+
+@gluon.jit
+def take(pipeline: Pipeline, count: Value) -> Value:
+    slot, phase = locate(pipeline, count)
+    mbarrier.wait(pipeline.full.index(slot), phase)
+    return pipeline.slots.index(slot)
+
+
+@gluon.jit
+def keep_order(pipeline: Pipeline, count: Value) -> None:
+    """Wait again for a tile in hand, or ptxas moves a product's wait above the arithmetic."""
+    take(pipeline, count)
+
+
+@gluon.jit
+def release(pipeline: Pipeline, count: Value, READERS: gl.constexpr = 1) -> None:
+    """The whole warpgroup must have waited for its products with the tile.
+
+    A consumer that alone reads a tile of a shared pipeline releases it for all the `READERS`.
+    """
+    thread_barrier()
+    mbarrier.arrive(pipeline.empty.index(locate(pipeline, count)[0]), count=READERS)
+
+
+@gluon.jit
+def turned(tile: Value) -> Value:
+    return tile.permute((1, 0))
+
+
+@gluon.jit
+def publish(tile: Value, x: gl.tensor) -> None:
+    """Fill a tile for a product or TMA, which also get to see all earlier stores."""
+    tile.store(x.to(tile.dtype))
+    hopper.fence_async_shared()
+    thread_barrier()
+
+
+@gluon.jit
+def wgmma_async(a: Value, b: Value) -> Value:
+    """Start `a @ b`."""
+    COLUMNS: gl.constexpr = b.shape[1]
+    unused = gl.zeros([ROWS, COLUMNS], gl.float32, product_layout(COLUMNS))
+    return hopper.warpgroup_mma(a, b, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def left_operand(x: gl.tensor, b: Value) -> gl.tensor:
+    """A product's result, rounded to stay in registers and be multiplied by a tile like `b`."""
+    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(b.shape[-1]), 2)
+    return gl.convert_layout(x.to(b.dtype), layout, assert_trivial=True)
+
+
+@gluon.jit
+def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """A vector as a column that broadcasts against `like`."""
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout))[:, None]
+
+
+@gluon.jit
+def addresses(rows: Rows, start: gl.tensor, stop: gl.tensor, COLS: gl.constexpr) -> Value:
+    """Those of a `COALESCED` tile, and its mask."""
+    index = start + gl.arange(0, ROWS, gl.SliceLayout(1, COALESCED))[:, None]
+    columns = gl.arange(0, COLS, gl.SliceLayout(0, COALESCED))[None, :]
+    return rows.base + index * rows.stride + columns, (index < stop) & (columns < rows.width)
+
+
+@gluon.jit
+def write_out(rows: Rows, start: gl.tensor, stop: gl.tensor, x: gl.tensor, through: Value) -> None:
+    """Store a product's result by way of a tile in shared memory, which may then be released."""
+    through.store(x.to(through.dtype))
+    pointers, inside = addresses(rows, start, stop, x.shape[1])
+    gl.store(pointers, through.load(COALESCED), mask=inside)
+    hopper.fence_async_shared()

@@ -1,0 +1,1 @@
+"""What the delta rules share, whatever their transition. This level needs only PyTorch."""

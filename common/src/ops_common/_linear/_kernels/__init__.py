@@ -1,0 +1,1 @@
+"""The Triton code that the delta rules share."""

@@ -1,0 +1,90 @@
+"""A chunk's 64×64 tiles, as a warpgroup holds a product.
+
+A warp has 16 rows, in 8×8 blocks. At 16 bits a block takes one register of each thread: lane 4r + c
+has row r, columns 2c and 2c + 1. Register 2n + h is block h of the rows and block n of the columns.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ops_common._kernels.hopper import ROWS, TILE, product_layout
+from ops_common._kernels.tile import Value
+
+SQUARE = gl.constexpr(product_layout(64))
+ROW, COLUMN = gl.constexpr(gl.SliceLayout(1, SQUARE)), gl.constexpr(gl.SliceLayout(0, SQUARE))
+
+# It sets warp, r and c.
+_PLACE = """
+    .reg .b32 warp, r, c;
+    mov.u32 c, %tid.x;
+    shr.u32 warp, c, 5; and.b32 warp, warp, 3;
+    shr.u32 r, c, 2; and.b32 r, r, 7;
+    and.b32 c, c, 3;
+"""
+_OPERANDS = gl.constexpr(",".join(["=r"] * 16 + ["r"] * 16))
+
+
+def scoped(lines: list[str]) -> str:
+    """PTX for `on_registers`, which may read its thread's place."""
+    return "\n".join(["{", _PLACE, *lines, "}"])
+
+
+@gluon.jit
+def on_registers(PTX: gl.constexpr, x: gl.tensor) -> gl.tensor:
+    """The 16-bit tile that `PTX` writes to $0 … $15, from `x` in $16 … $31."""
+    gl.static_assert(x.type.layout == SQUARE)
+    return gl.inline_asm_elementwise(PTX, _OPERANDS, [x], x.dtype, is_pure=True, pack=32)
+
+
+def _masking() -> str:
+    lags = """
+        .reg .b32 lags, mask; .reg .f32 even, odd;
+        mad.lo.s32 r, warp, 16, r; mad.lo.s32 r, c, -2, r;
+        cvt.rn.f32.s32 even, r; sub.f32 odd, even, 1.0;
+        cvt.rn.f16x2.f32 lags, odd, even;
+    """
+    blocks = [
+        f"""
+        mov.f32 even, {8.0 * (i // 2 - i % 2)}; cvt.rn.f16x2.f32 mask, even, even;
+        set.RELATION.u32.f16x2 mask, lags, mask; and.b32 ${i}, ${16 + i}, mask;
+        """
+        for i in range(16)
+    ]
+    return scoped([lags, *blocks])
+
+
+_MASKING = gl.constexpr(_masking())
+
+
+@gluon.constexpr_function
+def _filled(template: str, relation: str) -> str:
+    return template.replace("RELATION", relation)
+
+
+@gluon.jit
+def masked(x: gl.tensor, RELATION: gl.constexpr) -> gl.tensor:
+    """A 16-bit tile where the row is "gt", "ge", "eq", "le" or "lt" the column, and else zero.
+
+    It takes a third of the instructions that `where` does.
+    """
+    return on_registers(_filled(_MASKING, RELATION), x)
+
+
+@gluon.jit
+def constant(RELATION: gl.constexpr, VALUE: gl.constexpr) -> gl.tensor:
+    return masked(gl.full([ROWS, ROWS], VALUE, gl.bfloat16, SQUARE), RELATION)
+
+
+@gluon.jit
+def lag() -> gl.tensor:
+    return gl.arange(0, ROWS, ROW)[:, None] - gl.arange(0, ROWS, COLUMN)[None, :]
+
+
+@gluon.jit
+def diagonal(x: gl.tensor) -> gl.tensor:
+    return gl.sum(gl.where(lag() == 0, x, 0.0), 1)
+
+
+@gluon.jit
+def allocate(DTYPE: gl.constexpr) -> Value:
+    return gl.allocate_shared_memory(DTYPE, [ROWS, ROWS], TILE)

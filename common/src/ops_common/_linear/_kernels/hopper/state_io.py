@@ -1,0 +1,87 @@
+"""The loads and stores of the plain `state_io`, for the 64 values that a warpgroup holds.
+
+With up to 128 keys the state lies as `[V, K]`, and with up to 64 as `[K, V]`.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ops_common._kernels.hopper import ROWS, product_layout
+from ops_common._kernels.tile import Value
+from ops_common._linear._kernels.segments import Segment
+from ops_common._linear._kernels.state_io import Block
+
+
+@gluon.jit
+def _indices(row: gl.tensor, K: gl.constexpr) -> Value:
+    """Each entry's value and key."""
+    down = gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(K)))[:, None]
+    across = gl.arange(0, K, gl.SliceLayout(0, product_layout(K)))[None, :]
+    return (row + down, across) if K > ROWS else (row + across, down)
+
+
+@gluon.jit
+def _addresses(
+    states: Value, index: gl.tensor, head: gl.tensor, row: gl.tensor, K: gl.constexpr
+) -> Value:
+    """In a `state_operand`, and their mask."""
+    base, per_index, per_head, per_row, per_column, height, width = states
+    base += index.to(gl.int64) * per_index + head.to(gl.int64) * per_head
+    rows, columns = _indices(row, K)
+    return base + rows * per_row + columns * per_column, (rows < height) & (columns < width)
+
+
+@gluon.jit
+def _load(states: Value, index: gl.tensor, block: Block, K: gl.constexpr) -> gl.tensor:
+    pointers, inside = _addresses(states, index, block.head, block.row, K)
+    return gl.load(pointers, mask=inside, other=0).to(gl.float32)
+
+
+@gluon.jit
+def _store(states: Value, index: gl.tensor, head: gl.tensor, row: gl.tensor, x: gl.tensor) -> None:
+    pointers, inside = _addresses(states, index, head, row, x.shape[1])
+    gl.store(pointers, x, mask=inside)
+
+
+@gluon.jit
+def first_state(
+    ends: Value,
+    segment: Segment,
+    block: Block,
+    K: gl.constexpr,
+    MAPPING: gl.constexpr,
+    REVERSE: gl.constexpr,
+) -> gl.tensor:
+    given, carried, _, _ = ends
+    state = gl.zeros([ROWS, K], gl.float32, product_layout(K))
+    if (segment.later if REVERSE else segment.earlier) == 0:
+        if given is not None:
+            state = _load(given, segment.sequence, block, K)
+    elif not MAPPING:
+        state = _load(carried, segment.cut if REVERSE else segment.opening, block, K)
+    elif not REVERSE:
+        rows, columns = _indices(block.identity_row, K)
+        state = (rows == columns).to(gl.float32)
+    return state
+
+
+@gluon.jit
+def leave_state(
+    state: gl.tensor,
+    ends: Value,
+    segment: Segment,
+    block: Block,
+    MAPPING: gl.constexpr,
+    REVERSE: gl.constexpr,
+) -> None:
+    _, carried, wanted, maps = ends
+    if wanted is not None:
+        if (segment.earlier if REVERSE else segment.later) == 0:
+            _store(wanted, segment.sequence, block.head, block.row, state)
+    elif MAPPING and REVERSE:
+        _store(carried, segment.opening, block.head, block.row, state)
+    elif MAPPING:
+        if block.identity_row < 0:
+            _store(carried, segment.cut, block.head, block.row, state)
+        else:
+            _store(maps, segment.cut, block.head, block.identity_row, state)

@@ -1,0 +1,1 @@
+"""The PyTorch code that the delta rules share."""

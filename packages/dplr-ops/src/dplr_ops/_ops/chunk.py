@@ -1,0 +1,145 @@
+"""`chunk_dplr_delta_rule` and `chunk_rwkv7`: one operator in two argument orders."""
+
+import torch
+from torch import Tensor
+
+import dplr_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
+from dplr_ops._ops.arguments import (
+    DPLR_NAMES,
+    RWKV7_NAMES,
+    Decay,
+    check_delta_rule,
+    check_hints,
+    refuse_no_scale,
+)
+from dplr_ops._problems import SCHEMA, DeltaRule, allocate_saved
+from dplr_ops._torch.activations import activated
+from ops_common._linear.operator import Recurrence, check_sequences, operator_offsets
+from ops_common._runtime.backends import Backend, choose_backend
+from ops_common._runtime.checks import check_flag
+from ops_common._runtime.distributed import Group, describe, failing_together, own_shard
+from ops_common._runtime.dtypes import autocast, promote
+
+_OPERATOR = Recurrence("dplr_ops", "delta_rule", DeltaRule, SCHEMA, allocate_saved)
+
+
+def chunked(
+    p: DeltaRule,
+    with_final: bool,
+    backend: str,
+    cp_group: Group | None = None,
+    names: tuple[str, ...] = DPLR_NAMES,
+) -> tuple[Tensor, Tensor | None]:
+    """The op, on a checked problem that holds the caller's own tensors."""
+    v, shard = autocast(p.v), own_shard(cp_group, p.v.shape[1])
+    operands = promote(p.q, p.k, v, p.a, p.b)
+    chosen = choose_backend(backend, operands[0])
+    w = p.w.float() if chosen == "triton" and p.w.dtype == torch.float64 else p.w
+    q, k, values, a, b = operands
+    p = p._replace(q=q, k=k, v=values, a=a, b=b, w=w, cu_seqlens=operator_offsets(p, chosen, shard))
+    names = *names, "initial_state", "decay", "state_v_first"
+    call = shard.group and describe(names, [*p[:7], p.decay, p.v_first])
+    if chosen == "torch":
+        p = activated(p)
+    out, final = _OPERATOR(chosen, p, with_final, shard, call)
+    return out.to(v.dtype), final
+
+
+def _run(
+    p: DeltaRule, with_final: bool, backend: str, cp_group: Group | None, names: tuple[str, ...]
+) -> tuple[Tensor, Tensor | None]:
+    check_sequences(p.k, p.v, p.cu_seqlens, p.initial, p.v_first, "H")
+    return chunked(p, check_flag("output_final_state", with_final), backend, cp_group, names)
+
+
+def chunk_dplr_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    state_v_first: bool = False,
+    lower_bound: float | None = None,
+    safe_gate: bool = False,
+    chunk_size: int | None = None,
+    disable_recompute: bool = False,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_group: Group | None = None,
+    cp_context: None = None,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """The diagonal-plus-low-rank delta rule. For each token in turn,
+
+        S ← diag(e^gk) S + b (aᵀS) + k vᵀ;   o = scale Sᵀq
+
+    Args:
+        q, k, a, b: `[B, T, H, K]`.
+        v: `[B, T, H, V]`.
+        gk: `[B, T, H, K]`, the log decay: at most 0, and of any size.
+        scale: by default K^-0.5.
+        initial_state: `[N, H, K, V]`, one for each of the N sequences. None is zero.
+        output_final_state: whether to return the state after each sequence.
+        cu_seqlens: `[N + 1]` offsets of the sequences packed in a batch of 1.
+        state_v_first: both states are `[N, H, V, K]`.
+        lower_bound, safe_gate, chunk_size, disable_recompute, cu_seqlens_cpu: fla's hints, which
+            change nothing here. The kernels find out for themselves which chunks decay mildly.
+        cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
+            `cu_seqlens` and both states are then those of the whole.
+        cp_context: fla's context parallelism. Only None is accepted: use `cp_group`.
+        backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
+
+    Returns:
+        `o [B, T, H, V]` in `v`'s type, and the final state or None. The state is float32,
+        or float64 for such inputs.
+    """
+    with failing_together(cp_group):
+        check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
+        tensors = q, k, v, a, b, gk, initial_state, cu_seqlens
+        p = check_delta_rule(*tensors, scale, "log", state_v_first, DPLR_NAMES)
+        return _run(p, output_final_state, backend, cp_group, DPLR_NAMES)
+
+
+def chunk_rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    decay: Decay = "log",
+    state_v_first: bool = False,
+    lower_bound: float | None = None,
+    safe_gate: bool = False,
+    chunk_size: int | None = None,
+    disable_recompute: bool = False,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_group: Group | None = None,
+    cp_context: None = None,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """RWKV-7's time mixing: `chunk_dplr_delta_rule` with `r` for q, and `w` for the decay.
+
+    Args:
+        scale: by default 1. None is refused, since fla reads it as K^-0.5.
+        decay: what `w` is. With `"log"`, gk = w; with `"loglog"`, gk = −e^w; and with `"logit"`,
+            gk = −e^-0.5 sigmoid(w).
+
+    The other arguments and the results are those of `chunk_dplr_delta_rule`.
+    """
+    with failing_together(cp_group):
+        check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
+        tensors = r, k, v, a, b, w, initial_state, cu_seqlens
+        refuse_no_scale(scale)
+        p = check_delta_rule(*tensors, scale, decay, state_v_first, RWKV7_NAMES)
+        return _run(p, output_final_state, backend, cp_group, RWKV7_NAMES)

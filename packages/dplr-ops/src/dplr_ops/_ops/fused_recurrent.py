@@ -1,0 +1,92 @@
+"""`fused_recurrent_dplr_delta_rule` and `fused_recurrent_rwkv7`."""
+
+from torch import Tensor
+
+from dplr_ops._ops.arguments import (
+    DPLR_NAMES,
+    RWKV7_NAMES,
+    Decay,
+    check_delta_rule,
+    refuse_no_scale,
+)
+from dplr_ops._ops.chunk import chunked
+from dplr_ops._problems import SCHEMA, DeltaRule
+from ops_common._linear.fused_recurrent import FusedRecurrent
+from ops_common._runtime.backends import Backend
+from ops_common._runtime.checks import check_flag
+
+_FUSED_RECURRENT = FusedRecurrent(
+    "dplr_ops", DeltaRule, SCHEMA, operands=5, heads="H", check=check_delta_rule, chunked=chunked
+)
+
+
+def fused_recurrent_dplr_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gk: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    decay: Decay = "log",
+    state_v_first: bool = False,
+    state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """The diagonal-plus-low-rank delta rule a token at a time, in one launch: for decoding.
+
+    Args:
+        reverse: fla's option to run backwards in time. Only False is accepted.
+        decay: what `gk` is, as for the `w` of `chunk_rwkv7`.
+        state_indices: int32 or int64 `[N]`. `initial_state` is then a pool `[slots, H, K, V]`,
+            whose slots are read and updated in place, with no gradients. A negative index is
+            padding: nothing is written, and the output is zero. With `[N, n]`, the state after
+            sequence i's token t goes to slot `[i, t]`.
+        num_accepted_tokens: `[N]`, from 1 to n. Sequence i starts from slot
+            `[i, num_accepted_tokens[i] − 1]`, and without it from `[i, 0]`.
+
+    The other arguments and the results are those of `chunk_dplr_delta_rule`. With a pool, the
+    second result is always the pool.
+    """
+    if check_flag("reverse", reverse):
+        raise ValueError("reverse is not supported: it must be False, got True")
+    tensors = q, k, v, a, b, gk, initial_state, cu_seqlens, state_indices, num_accepted_tokens
+    return _FUSED_RECURRENT(
+        tensors, output_final_state, backend, scale, decay, state_v_first, DPLR_NAMES
+    )
+
+
+def fused_recurrent_rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = True,
+    cu_seqlens: Tensor | None = None,
+    *,
+    decay: Decay = "log",
+    state_v_first: bool = False,
+    state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """RWKV-7's time mixing for decoding: `fused_recurrent_dplr_delta_rule` in RWKV-7's order.
+
+    The scale is `chunk_rwkv7`'s: 1 by default, and never None. As in fla, the final state is
+    returned by default.
+    """
+    refuse_no_scale(scale)
+    tensors = r, k, v, a, b, w, initial_state, cu_seqlens, state_indices, num_accepted_tokens
+    return _FUSED_RECURRENT(
+        tensors, output_final_state, backend, scale, decay, state_v_first, RWKV7_NAMES
+    )

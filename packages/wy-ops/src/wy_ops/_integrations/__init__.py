@@ -1,0 +1,1 @@
+"""Patches of other libraries, which import those libraries only when called."""

@@ -1,0 +1,80 @@
+"""`patch_transformers`: the ops in Hugging Face's models."""
+
+import importlib
+import re
+import warnings
+
+import torch
+
+from ops_common._integrations.patch import Patch
+from ops_common._runtime.backends import Backend, choose_backend
+from wy_ops._integrations.transformers.families import (
+    Family,
+    changes,
+    load,
+    tested_names,
+    untested_names,
+)
+from wy_ops._integrations.transformers.selfcheck import self_check
+
+# The patch depends on private calls, so the newest moves on only once the tests pass on it.
+_OLDEST, _NEWEST = (5, 17, 0), (5, 27, 1)
+
+
+class TransformersPatch(Patch):
+    """A `Patch` whose `families` names the folders of `transformers.models` that it covers."""
+
+    def __init__(self, families: list[Family], backend: Backend) -> None:
+        super().__init__(list(changes(families, backend)))
+        self.families = tuple(sorted(family.name for family in families))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(families={self.families})"
+
+
+def _checked(families: list[Family], version: str) -> list[Family]:
+    """`families`, which must pass the self-check, and any new ones that do."""
+    for family in families:
+        self_check(family, version)
+    passed = list(families)
+    for name in untested_names():
+        try:
+            family = load(name)
+            self_check(family, version)
+        except (ImportError, RuntimeError) as error:
+            warnings.warn(f"patch_transformers leaves {name} as it is: {error}", stacklevel=3)
+        else:
+            passed.append(family)
+    return passed
+
+
+def patch_transformers(backend: Backend = "auto") -> TransformersPatch:
+    """Make Hugging Face's gated-delta models, such as Qwen3.5 and OLMo hybrid, use these ops.
+
+    It covers training, prefill and decoding, in models made before or after the call, and gives
+    each document of a packed batch what it would get alone. A release of transformers newer than
+    those tested must first pass a self-check, which takes a few seconds on the CPU.
+
+    Args:
+        backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
+
+    Returns:
+        A handle whose `families` lists what is patched, and whose `undo()` takes the patch back.
+        It is also a context manager.
+
+    Raises:
+        RuntimeError: transformers is too old, or fails the self-check. Nothing has been changed.
+    """
+    choose_backend(backend, torch.empty(0, dtype=torch.float32, device="cpu"))
+    version = importlib.import_module("transformers").__version__
+    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    if release < _OLDEST:
+        raise RuntimeError(
+            f"patch_transformers needs transformers {_OLDEST[0]}.{_OLDEST[1]} or later, "
+            f"got {version}"
+        )
+    families = [load(name) for name in tested_names()]
+    # A development build has changes that its number does not tell.
+    if release > _NEWEST or not re.fullmatch(r"[\d.]+", version):
+        families = _checked(families, version)
+    return TransformersPatch(families, backend)

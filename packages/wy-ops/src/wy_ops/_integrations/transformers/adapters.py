@@ -1,0 +1,133 @@
+"""Our ops, with the signatures that transformers' layers call. The patch binds `backend`.
+
+A layer passes on every keyword that its model was given, and most of them are for something else.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ops_common._runtime.backends import Backend
+from ops_common._runtime.checks import refuse_option
+from wy_ops._integrations.transformers.convolution import short_convolution
+from wy_ops._integrations.transformers.documents import NO_CACHE
+from wy_ops._integrations.transformers.packing import layer_call
+from wy_ops._integrations.transformers.rollback import Past
+from wy_ops._ops.chunk import chunk_gated_delta_rule
+from wy_ops._ops.fused_recurrent import fused_recurrent_gated_delta_rule
+
+# The keywords that change the rule's result, and so are the op's to obey or refuse.
+_OPTIONS = (
+    "g",
+    "beta",
+    "scale",
+    "initial_state",
+    "output_final_state",
+    "use_qk_l2norm_in_kernel",
+    "state_v_first",
+    "transpose_state_layout",
+    "use_gate_in_kernel",
+    "A_log",
+    "dt_bias",
+    "use_beta_sigmoid_in_kernel",
+    "allow_neg_eigval",
+    "cp_context",
+)
+
+VISIT = "wy_ops_visit"
+
+
+class Visit:
+    """One call of a linear layer. It reaches the adapters as the keyword `VISIT`."""
+
+    def __init__(self, past: Past | None = None, in_place: bool = False) -> None:
+        self.past = past
+        # Whether nothing will read the cache's state again once the rule has.
+        self.in_place = in_place
+        self.reached_convolution = False
+        self.reached_rule = False
+
+
+def _rule(
+    op: Callable[..., tuple[Tensor, Tensor | None]],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keywords: dict[str, Any],
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    options |= {name: keywords[name] for name in _OPTIONS if name in keywords}
+    # The convolution and the full attention layers would not cross shards.
+    refuse_option("cp_group", keywords.get("cp_group"))
+    visit = keywords.get(VISIT) or Visit()
+    visit.reached_rule = True
+    if visit.past is not None:
+        visit.past.add(q, k, v, options)
+    marks = layer_call(v, keywords)
+    offsets = marks.get("cu_seq_lens_q", marks.get("cu_seqlens"))
+    if offsets is None:
+        return op(q, k, v, **options)
+    if options.get("initial_state") is not None or options.get("output_final_state"):
+        raise ValueError(NO_CACHE)
+    joined = [x.flatten(0, 1)[None] for x in (q, k, v, options.pop("g"), options.pop("beta"))]
+    return op(*joined, **options, cu_seqlens=offsets.to(v.device))[0].reshape(v.shape), None
+
+
+def chunked_rule(
+    backend: Backend, q: Tensor, k: Tensor, v: Tensor, /, **keywords: Any
+) -> tuple[Tensor, Tensor | None]:
+    return _rule(chunk_gated_delta_rule, q, k, v, keywords, backend=backend)
+
+
+def recurrent_rule(
+    backend: Backend, q: Tensor, k: Tensor, v: Tensor, /, **keywords: Any
+) -> tuple[Tensor, Tensor | None]:
+    options: dict[str, Any] = {"backend": backend}
+    in_place = VISIT in keywords and keywords[VISIT].in_place
+    if in_place and keywords.get("initial_state") is not None and not torch.is_grad_enabled():
+        # The cache is about to copy the new state over the old. Updating it as a pool leaves the
+        # cache copying a tensor onto itself, which is free.
+        options["state_indices"] = torch.arange(v.shape[0], dtype=torch.int32, device=v.device)
+    return _rule(fused_recurrent_gated_delta_rule, q, k, v, keywords, **options)
+
+
+def _phases(x: Tensor, dilation: int) -> Tensor:
+    """`[B, T, …]` as `dilation` rows for each of B, which take the tokens in turn."""
+    x = torch.nn.functional.pad(x.transpose(1, -1), (0, -x.shape[1] % dilation)).transpose(1, -1)
+    return x.unflatten(1, (-1, dilation)).transpose(1, 2).flatten(0, 1)
+
+
+def convolution(
+    backend: Backend,
+    x: Tensor,
+    /,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **keywords: Any,
+) -> Tensor:
+    """`x` and the result are `[B, C, T]` views of tensors whose channels are adjacent.
+
+    That is the projection's layout and also the rule's, so neither side copies.
+    """
+    x = x.transpose(1, 2)
+    if VISIT in keywords:
+        keywords[VISIT].reached_convolution = True
+    ids = layer_call(x, keywords).get("seq_idx")
+    ids = None if ids is None else ids.to(x.device)
+    fused = bias is None and activation in ("silu", "swish")
+    if dilation == 1:
+        y = short_convolution(x, weight, ids, fused, backend)
+    else:
+        ids = None if ids is None else _phases(ids, dilation)
+        y = short_convolution(_phases(x, dilation), weight, ids, fused, backend)
+        y = y.unflatten(0, (-1, dilation)).transpose(1, 2).flatten(1, 2)[:, : x.shape[1]]
+    if bias is not None:
+        y = y + bias.to(y.dtype)
+    if activation is not None and not fused:
+        y = importlib.import_module("transformers.activations").ACT2FN[activation](y)
+    return y.transpose(1, 2)

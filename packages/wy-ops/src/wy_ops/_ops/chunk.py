@@ -1,0 +1,100 @@
+"""`chunk_gated_delta_rule`."""
+
+from torch import Tensor
+
+from ops_common._linear.operator import check_sequences, operator_offsets
+from ops_common._runtime.backends import Backend, choose_backend
+from ops_common._runtime.checks import check_flag
+from ops_common._runtime.distributed import Group, describe, failing_together, own_shard
+from ops_common._runtime.dtypes import autocast, promote
+from wy_ops._ops import operators
+from wy_ops._ops.arguments import check_delta_rule
+from wy_ops._problems import DeltaRule
+from wy_ops._torch.activations import activated
+
+_NAMES = (
+    *("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state"),
+    *("use_beta_sigmoid_in_kernel", "allow_neg_eigval", "use_qk_l2norm_in_kernel", "state_v_first"),
+)
+
+
+def chunked(
+    p: DeltaRule, with_final: bool, backend: str, cp_group: Group | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The op, on a checked problem that holds the caller's own tensors."""
+    v, shard = autocast(p.v), own_shard(cp_group, p.v.shape[1])
+    q, k, values = promote(p.q, p.k, v)
+    chosen = choose_backend(backend, q)
+    p = p._replace(q=q, k=k, v=values, cu_seqlens=operator_offsets(p, chosen, shard))
+    flags = p.sigmoid > 0, p.sigmoid > 1, p.l2norm, p.v_first
+    call = shard.group and describe(_NAMES, [*p[:8], *flags])
+    if chosen == "torch":
+        p = activated(p)
+    out, final = operators.delta_rule(chosen, p, with_final, shard, call)
+    return out.to(v.dtype), final
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    *,
+    cu_seqlens: Tensor | None = None,
+    state_v_first: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    chunk_size: int = 64,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    transpose_state_layout: bool = False,
+    cp_group: Group | None = None,
+    cp_context: None = None,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """The gated delta rule. For each token in turn,
+
+        S ← e^g S;   S ← S + beta k (v − Sᵀk)ᵀ;   o = scale Sᵀq
+
+    Args:
+        q, k: `[B, T, H, K]`.
+        v: `[B, T, HV, V]`. Each key head serves HV/H consecutive value heads.
+        g: `[B, T, HV]`, the log decay, at most 0. None gives the plain delta rule.
+        beta: `[B, T, HV]`, from 0 to 2. None is 1.
+        scale: by default K^-0.5.
+        initial_state: `[N, HV, K, V]`, one for each of the N sequences. None is zero.
+        output_final_state: whether to return the state after each sequence.
+        use_qk_l2norm_in_kernel: divide q and k by `sqrt(Σx² + 1e-6)`.
+        cu_seqlens: `[N + 1]` offsets of the sequences packed in a batch of 1.
+        state_v_first: both states are `[N, HV, V, K]`.
+        use_gate_in_kernel: the log decay is `−e^A_log softplus(g + dt_bias)`.
+        A_log, dt_bias: `[HV]`, read only with `use_gate_in_kernel`. `dt_bias` may be None.
+        use_beta_sigmoid_in_kernel: `beta` holds logits.
+        allow_neg_eigval: double that sigmoid.
+        chunk_size, cu_seqlens_cpu, chunk_indices: fla's hints, which change nothing here.
+        transpose_state_layout: fla's older name for `state_v_first`.
+        cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
+            `cu_seqlens` and both states are then those of the whole.
+        cp_context: fla's context parallelism. Only None is accepted: use `cp_group`.
+        backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
+
+    Returns:
+        `o [B, T, HV, V]` in `v`'s type, and the final state or None. The state is float32,
+        or float64 for such inputs.
+    """
+    with failing_together(cp_group):
+        p = check_delta_rule(
+            *(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens),
+            *(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel),
+            *(allow_neg_eigval, state_v_first, transpose_state_layout, chunk_size, cp_context),
+        )
+        check_sequences(k, v, cu_seqlens, initial_state, p.v_first, "HV")
+        return chunked(p, check_flag("output_final_state", output_final_state), backend, cp_group)
