@@ -91,12 +91,12 @@ class Recurrence:
     def __init__(
         self, package: str, name: str, problem: Any, schema: str, allocate_saved: Callable[..., Any]
     ) -> None:
-        """`allocate_kept(problem, training, sharded)` makes what the Triton forward works in.
+        """`allocate_saved(problem, training, sharded)` makes what the Triton forward works in.
 
         Those tensors are kept for the backward. In a packed row they end with a `ChunkTable`.
         """
         self._package, self._name, self._problem = package, name, problem
-        self._allocate_kept = allocate_saved
+        self._allocate_saved = allocate_saved
         self._fields, self._floats = len(problem._fields), problem._fields.index("cu_seqlens")
         self._label = f"{package.removesuffix('_ops')}_{name}"
         self._fill = either_backend(self._forward)
@@ -124,7 +124,7 @@ class Recurrence:
         return self._problem(*args[: self._fields]), Shard(*args[self._fields : end]), args[end:]
 
     def _kept(self, backend: str, training: bool, p: Any, shard: Shard) -> list[Tensor]:
-        saved = self._allocate_kept(p, training, bool(shard.group)) if backend == "triton" else ()
+        saved = self._allocate_saved(p, training, bool(shard.group)) if backend == "triton" else ()
         return [x for x in saved if x is not None]
 
     def _allocate(self, backend: str, training: bool, *args: Any) -> list[Tensor]:

@@ -26,6 +26,10 @@ class DeltaRule(NamedTuple):
     """What `w` is."""
     v_first: bool
 
+    @property
+    def per_token(self) -> dict[str, Tensor]:
+        return {"q": self.q, "k": self.k, "v": self.v, "a": self.a, "b": self.b, "w": self.w}
+
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, Tensor w, Tensor? initial, "

@@ -33,9 +33,8 @@ class DeltaRule(NamedTuple):
     v_first: bool
 
     @property
-    def optional(self) -> tuple[Tensor | None, ...]:
-        """The float tensors that may be absent."""
-        return self.g, self.beta, self.A_log, self.dt_bias, self.initial
+    def gates(self) -> tuple[Tensor | None, ...]:
+        return self.g, self.beta, self.A_log, self.dt_bias
 
 
 DELTA_RULE = (

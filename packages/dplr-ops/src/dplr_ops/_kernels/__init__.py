@@ -20,7 +20,8 @@ from ops_common._linear.context_parallel import ContextParallel
 
 def _readable(p: DeltaRule) -> DeltaRule:
     """The problem with its tensors laid out for the kernels, which mostly copies nothing."""
-    return DeltaRule._make([*map(aligned, p[:6]), contiguous(p.initial), *p[7:]])
+    tensors: dict[str, Any] = {name: aligned(x) for name, x in p.per_token.items()}
+    return p._replace(**tensors, initial=contiguous(p.initial))
 
 
 def delta_rule(
@@ -54,7 +55,8 @@ def delta_rule_backward(
     cp: ContextParallel | None,
 ) -> None:
     p, saved = _readable(given), Saved(*tensors)
-    d_out, d_final, d_initial = aligned(d_out), contiguous(d_final), grads[6]
+    *d_tokens, d_initial = grads
+    d_out, d_final = aligned(d_out), contiguous(d_final)
     d_carried, pieces = room_for(saved.carried, 1), halves(p, cp)
     # The scores are done with before dq, dk and da are written, and so borrow their memory.
     borrowed = p.k.dtype == saved.inverses.dtype and p.k.shape[3] >= saved.inverses.shape[3]
@@ -65,7 +67,7 @@ def delta_rule_backward(
     d_states = room_for(saved.states, len(pieces))
     z = None if in_place else room_for(saved.updates, len(pieces))
 
-    with staged(*grads[:6]) as buffers:
+    with staged(*d_tokens) as buffers:
         for half in pieces:
             like = half_of(saved.inverses, half)
             scores = rooms or [

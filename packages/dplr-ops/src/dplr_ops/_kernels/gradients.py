@@ -157,7 +157,9 @@ def reads_before_writing(p: DeltaRule, d_out: Tensor) -> bool:
     if max(key, value) > 64:
         return False
     configs = (TABLE.lookup(name, p.k.itemsize, key) for name in _NAMES)
-    return all(find_twin(config, "gradients", *by_head(*p[:6], d_out)) for config in configs)
+    return all(
+        find_twin(config, "gradients", *by_head(*p.per_token.values(), d_out)) for config in configs
+    )
 
 
 def gradients(x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor]) -> None:

@@ -52,7 +52,7 @@ class Operands(Call):
         self.own = functools.partial(half_of, half=half)
         p, saved = self.own(p), self.own(saved)
         super().__init__(TABLE, p, saved.table, cp)
-        self.q, self.k, self.v, self.a, self.b, self.w = by_head(*p[:6])
+        self.q, self.k, self.v, self.a, self.b, self.w = by_head(p.q, p.k, p.v, p.a, p.b, p.w)
         self.saved, self.scores = saved, scores
         self.forward = Scanned(saved.states, saved.updates)
         self.fused = p.k.dtype == torch.bfloat16 and self.key <= 64

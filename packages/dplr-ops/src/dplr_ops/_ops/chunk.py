@@ -38,7 +38,7 @@ def chunked(
     q, k, values, a, b = operands
     p = p._replace(q=q, k=k, v=values, a=a, b=b, w=w, cu_seqlens=operator_offsets(p, chosen, shard))
     names = *names, "initial_state", "decay", "state_v_first"
-    call = shard.group and describe(names, [*p[:7], p.decay, p.v_first])
+    call = shard.group and describe(names, [*p.per_token.values(), p.initial, p.decay, p.v_first])
     if chosen == "torch":
         p = activated(p)
     out, final = _OPERATOR(chosen, p, with_final, shard, call)

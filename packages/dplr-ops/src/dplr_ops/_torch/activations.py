@@ -10,7 +10,7 @@ from ops_common._runtime.dtypes import accumulator
 def activated(p: DeltaRule) -> DeltaRule:
     """The same problem in one wide type, with a finite log decay."""
     dtype = accumulator(p.v.dtype)
-    q, k, v, a, b = (x.to(dtype) for x in p[:5])
+    q, k, v, a, b = (x.to(dtype) for x in (p.q, p.k, p.v, p.a, p.b))
     g = widen(p.w, dtype, p.cu_seqlens)
     if p.decay == "loglog":
         g = -g.clamp(max=math.log(-LOWEST_DECAY)).exp()

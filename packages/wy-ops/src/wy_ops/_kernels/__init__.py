@@ -25,7 +25,16 @@ from wy_ops._problems import DeltaRule, Representation, Saved
 
 def _readable(p: DeltaRule) -> DeltaRule:
     """The problem with its tensors laid out for the kernels, which mostly copies nothing."""
-    return DeltaRule._make([*map(aligned, p[:3]), *map(contiguous, p.optional), *p[8:]])
+    return p._replace(
+        q=aligned(p.q),
+        k=aligned(p.k),
+        v=aligned(p.v),
+        g=contiguous(p.g),
+        beta=contiguous(p.beta),
+        A_log=contiguous(p.A_log),
+        dt_bias=contiguous(p.dt_bias),
+        initial=contiguous(p.initial),
+    )
 
 
 def delta_rule(
@@ -68,8 +77,8 @@ def delta_rule_backward(
     p, d_out, d_final = _readable(given), aligned(d_out), contiguous(d_final)
     saved, pieces = Saved(*tensors), halves(p, cp)
     scratch = allocate_scratch(p, saved, len(pieces))
-    dg, d_beta, d_A_log, d_bias, d_initial = grads[3:]
-    with staged(*grads[:3]) as buffers:
+    dq, dk, dv, dg, d_beta, d_A_log, d_bias, d_initial = grads
+    with staged(dq, dk, dv) as buffers:
         for half in pieces:
             x = Operands(p, saved, cp, half)
             do, *dqkv = by_head(*map(x.own, (d_out, *buffers)))

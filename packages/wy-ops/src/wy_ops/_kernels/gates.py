@@ -170,7 +170,7 @@ def activate(p: DeltaRule, chunks: Chunks, vectors: Tensor) -> None:
     heads = p.v.shape[2]
     grid = chunks.slots, cdiv(heads, _HEADS)
     sizes = {"heads": heads, "HEADS": _HEADS, **chunks.arguments}
-    launch(_wy_gates, grid, *p.optional[:4], vectors, SIGMOID=p.sigmoid, **sizes)
+    launch(_wy_gates, grid, *p.gates, vectors, SIGMOID=p.sigmoid, **sizes)
 
 
 def grad_gates(p: DeltaRule, chunks: Chunks, *tensors: Tensor | None) -> None:
@@ -178,4 +178,4 @@ def grad_gates(p: DeltaRule, chunks: Chunks, *tensors: Tensor | None) -> None:
     heads = p.v.shape[2]
     grid = chunks.slots, cdiv(heads, _HEADS)
     sizes = {"heads": heads, "HEADS": _HEADS, **chunks.arguments}
-    launch(_wy_grad_gates, grid, *p.optional[:4], *tensors, SIGMOID=p.sigmoid, **sizes)
+    launch(_wy_grad_gates, grid, *p.gates, *tensors, SIGMOID=p.sigmoid, **sizes)

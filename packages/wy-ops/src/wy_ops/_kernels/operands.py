@@ -31,7 +31,7 @@ class Operands(Call):
         self.vectors, self.matrices = saved.vectors, saved.matrices
         self.carried, self.maps = saved.carried, saved.maps
         super().__init__(TABLE, p, saved.table, cp)
-        self.q, self.k, self.v = by_head(*p[:3])
+        self.q, self.k, self.v = by_head(p.q, p.k, p.v)
         self.scale, self.l2norm, self.group = p.scale, p.l2norm, self.heads // self.k.shape[1]
         precision = inverse_precision(self.k.dtype, bounded=False)
         self.constants = {"K": self.width, "PRECISION": precision}

@@ -27,7 +27,7 @@ def chunked(
     chosen = choose_backend(backend, q)
     p = p._replace(q=q, k=k, v=values, cu_seqlens=operator_offsets(p, chosen, shard))
     flags = p.sigmoid > 0, p.sigmoid > 1, p.l2norm, p.v_first
-    call = shard.group and describe(_NAMES, [*p[:8], *flags])
+    call = shard.group and describe(_NAMES, [p.q, p.k, p.v, *p.gates, p.initial, *flags])
     if chosen == "torch":
         p = activated(p)
     out, final = operators.delta_rule(chosen, p, with_final, shard, call)

@@ -16,7 +16,8 @@ from ops_common._kernels.operands import aligned, staged
 
 
 def decode(out: Tensor, given: Decoding) -> None:
-    p = Decoding._make([*map(aligned, given[:5]), *given[5:]])
+    q, k, v, mu, phi = map(aligned, (given.q, given.k, given.v, given.mu, given.phi))
+    p = given._replace(q=q, k=k, v=v, mu=mu, phi=phi)
     progress, gathered = p.positions.new_empty(p.q.shape[0], FIELDS.value), p
     if p.order is not None:
         gathered = p._replace(k=p.k.new_empty(p.k.shape), v=p.v.new_empty(p.v.shape))
