@@ -79,12 +79,12 @@ def dtype(request):
 
 @pytest.fixture
 def short_segments(monkeypatch):
-    """Cut sequences from 129 tokens, so that short tests reach the code for long ones."""
+    """Split sequences from 129 tokens, so that short tests reach the code for long ones."""
     from ops_common._linear import split  # the install tests run without it
 
     monkeypatch.setattr(split, "SHORTEST_SPAN", 64)
-    monkeypatch.setattr(split, "LONGEST_UNCUT", 64)
-    monkeypatch.setattr(split, "_processors", lambda device: 132)
+    monkeypatch.setattr(split, "LONGEST_UNSPLIT", 64)
+    monkeypatch.setattr(split, "_sm_count", lambda device: 132)
 
 
 @pytest.fixture(scope="session")

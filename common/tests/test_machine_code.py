@@ -76,7 +76,7 @@ def test_a_descriptor_from_a_skipped_loop():
         {"second": "R2UR UR4, R8"},
         {"last": MULTIPLY},
     ],
-    ids=["never_skipped", "carried", "set_anew", "not_read"],
+    ids=["never_skipped", "h_split", "set_anew", "not_read"],
 )
 def test_sound_pairs_of_loops(change):
     assert skipped_descriptors(two_loops(**change)) == []

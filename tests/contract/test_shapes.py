@@ -177,7 +177,7 @@ def test_tensors_on_another_gpu(any_op):
 @pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "chunk_rwkv7"])
 @pytest.mark.parametrize("sizes", [{"key": 24}, {"key": 64, "value": 64}], ids=["small", "64"])
 def test_a_backward_in_two_halves(name, sizes, device, monkeypatch):
-    monkeypatch.setattr(split, "_processors", lambda device: 1)
+    monkeypatch.setattr(split, "_sm_count", lambda device: 1)
     op = Op(name, "triton", device, torch.bfloat16)
     example = op.example(batch=4, length=70, group=4, **sizes)
     if "g" in example.arguments:

@@ -43,7 +43,7 @@ class Cuda:
             ctypes.c_void_p.in_dll(library, f"{name}_hook").value = hook
 
     def cuDeviceGetAttribute(self, out, attribute, *rest):
-        values = {16: HOPPER.processors, 97: self.shared_memory}
+        values = {16: HOPPER.sm_count, 97: self.shared_memory}
         ctypes.c_int.from_address(out).value = values.get(attribute & 0xFFFF, 32)
 
     def cuFuncGetAttribute(self, out, attribute, *rest):

@@ -86,7 +86,7 @@ def every_release(*case):
 def test_a_plan_launches_the_twins_as_triton_would(
     cuda, launches_of, monkeypatch, name, size, packed, twins
 ):
-    monkeypatch.setattr(split, "_processors", lambda device: 132 if packed else 1)
+    monkeypatch.setattr(split, "_sm_count", lambda device: 132 if packed else 1)
     monkeypatch.setattr(split, "LEAST_HALVED", 0)
     op = Op(name, "triton", "cpu", torch.bfloat16)
     if name.startswith("fused"):

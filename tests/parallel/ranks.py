@@ -28,7 +28,7 @@ def _start(rank: int, ranks: int, folder: Path, backend: str) -> None:
     torch.use_deterministic_algorithms(True, warn_only=True)
     hasten_interpreter(setattr)
     # Short shards are cut too.
-    split.SHORTEST_SPAN = split.LONGEST_UNCUT = 64
+    split.SHORTEST_SPAN = split.LONGEST_UNSPLIT = 64
     timeout = datetime.timedelta(seconds=_TIMEOUT)
     dist.init_process_group(backend, f"file://{folder}/store", timeout, ranks, rank)
     # The smaller groups are the last processes, so that their ranks differ from the global ones.

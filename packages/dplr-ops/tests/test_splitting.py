@@ -1,9 +1,9 @@
-"""Long sequences, cut into segments. The decay is weak, so that a dropped state would show."""
+"""Long sequences, split into segments. The decay is weak, so that a dropped state would show."""
 
 import pytest
 import torch
 
-from ops_common._linear.split import plan_scan
+from ops_common._linear.split import scan_shape
 
 pytestmark = pytest.mark.usefixtures("short_segments")
 
@@ -15,8 +15,8 @@ def persistent(op, dtype=torch.bfloat16, **sizes):
     return example.replace(gk=torch.where(gk > -1, gk / 10, gk), b=example.arguments["b"] / 8)
 
 
-def cuts(example):
-    return plan_scan(example.arguments["k"], example.arguments["v"]).split.cuts
+def splits(example):
+    return scan_shape(example.arguments["k"], example.arguments["v"]).split.splits
 
 
 @pytest.mark.parametrize(
@@ -30,13 +30,13 @@ def cuts(example):
 )
 def test_accurate(triton_rule, dtype, sizes):
     example = persistent(triton_rule, dtype, **sizes)
-    assert cuts(example) >= 2
+    assert splits(example) >= 2
     triton_rule.check(example)
 
 
 def test_packed(triton_rule):
     example = persistent(triton_rule, length=512)
-    assert cuts(example) == 7
+    assert splits(example) == 7
     triton_rule.check(triton_rule.packed(example, 0, 5, 5, 270, 300, 500))
 
 

@@ -1,4 +1,4 @@
-"""Long sequences, cut into segments. The decay is weak, so that a dropped state would show."""
+"""Long sequences, split into segments. The decay is weak, so that a dropped state would show."""
 
 import math
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ops_common._linear import split
-from ops_common._linear.split import plan_scan
+from ops_common._linear.split import scan_shape
 from ops_common.testing._accuracy import relative_error
 
 pytestmark = pytest.mark.usefixtures("short_segments")
@@ -17,8 +17,8 @@ def persistent(op, dtype=torch.bfloat16, **sizes):
     return example.replace(g=example.arguments["g"] / 30, beta=example.arguments["beta"] / 8)
 
 
-def cuts(example):
-    return plan_scan(example.arguments["k"], example.arguments["v"]).split.cuts
+def splits(example):
+    return scan_shape(example.arguments["k"], example.arguments["v"]).split.splits
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def cuts(example):
 )
 def test_accurate(triton_rule, dtype, sizes):
     example = persistent(triton_rule, dtype, **sizes)
-    assert cuts(example) >= 2
+    assert splits(example) >= 2
     triton_rule.check(example)
 
 
@@ -52,7 +52,7 @@ def test_unnormalised_keys_may_outgrow_the_decay(triton_rule, monkeypatch):
     example = triton_rule.example(torch.float32, length=600, key=1, value=4)
     ones = torch.ones_like(example.arguments["g"])
     example = example.replace(k=2 * ones[..., None], beta=0.75 * ones, g=-math.log(2) * ones)
-    assert cuts(example) == 2
+    assert splits(example) == 2
     out, expected = (f(**example.arguments)[0] for f in (triton_rule.call, triton_rule.reference))
     assert relative_error(out, expected) < 1e-3
 
@@ -65,7 +65,7 @@ def test_with_no_states(triton_rule):
 @pytest.mark.parametrize("offsets", [(0, 5, 5, 270, 300, 500), (0, 192, 384, 512)], ids=str)
 def test_packed(triton_rule, offsets):
     example = persistent(triton_rule, length=512)
-    assert cuts(example) == 7
+    assert splits(example) == 7
     triton_rule.check(triton_rule.packed(example, *offsets))
 
 

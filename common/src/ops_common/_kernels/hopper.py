@@ -23,15 +23,18 @@ from ops_common._kernels.tile import Rows, Value
 # The rows of a product that a warpgroup computes.
 ROWS = gl.constexpr(64)
 TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
-# Each thread has 16 bytes of a row, as global memory likes it.
+# Each thread has 16 consecutive bytes of a row, for coalesced access to global memory.
 COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-# A ragged descriptor's first axis is read only at 2³⁰, so the rest of its size carries the step.
+# A ragged descriptor's first axis is indexed only at 2³⁰, so any size beyond that is free. It is
+# used to pass `head_step` to the kernel.
 _STEP_BASE = gl.constexpr(2**30 + 1)
 _RAGGED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=5)
 
 
-def tma_descriptor(x: Tensor, rows: int, columns: int) -> Any:
-    """An aligned `[B, H, T, D]` tensor with a `head_step`, for `fetch`."""
+def tma_descriptor(x: Tensor | None, rows: int, columns: int) -> Any:
+    """An aligned `[B, H, T, D]` tensor with a `head_step`, for `producer_load`."""
+    if x is None:
+        return None
     batch, heads, *sizes = x.shape
     step = head_step(x) or 0
     flat = x.as_strided(
@@ -43,8 +46,17 @@ def tma_descriptor(x: Tensor, rows: int, columns: int) -> Any:
 
 
 @gluon.constexpr_function
-def product_layout(columns: int) -> Any:
+def mma_layout(columns: int) -> Any:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+class Tokens(NamedTuple):
+    """One head's tokens in a chunk."""
+
+    batch: gl.tensor
+    head: gl.tensor
+    start: gl.tensor
+    stop: gl.tensor
 
 
 class Pipeline(NamedTuple):
@@ -72,7 +84,7 @@ def make_pipeline(
 
 
 @gluon.jit
-def locate(pipeline: Pipeline, count: Value) -> Value:
+def slot_and_phase(pipeline: Pipeline, count: Value) -> Value:
     """A tile's slot and phase."""
     count = gl.to_tensor(count).to(gl.uint32)
     SLOTS: gl.constexpr = pipeline.full.shape[0]
@@ -80,9 +92,9 @@ def locate(pipeline: Pipeline, count: Value) -> Value:
 
 
 @gluon.jit
-def claim(pipeline: Pipeline, count: Value) -> gl.tensor:
+def producer_acquire(pipeline: Pipeline, count: Value) -> gl.tensor:
     """Wait until a tile's slot is free."""
-    slot, phase = locate(pipeline, count)
+    slot, phase = slot_and_phase(pipeline, count)
     mbarrier.wait(pipeline.empty.index(slot), phase ^ 1)
     return slot
 
@@ -96,7 +108,7 @@ def _coordinates(
 
 
 @gluon.jit
-def copy_in(
+def tma_load_tile(
     x: Value,
     full: Value,
     tile: Value,
@@ -110,53 +122,55 @@ def copy_in(
 
 
 @gluon.jit
-def copy_out(
+def tma_store_tile(
     x: Value, tile: Value, batch: Value, head: Value, start: Value, stop: Value, column: Value
 ) -> None:
     tma_store(x, _coordinates(x, batch, head, start, stop, column), tile)
 
 
 @gluon.jit
-def fetch(
+def producer_load(
     pipeline: Pipeline, count: Value, x: Value, batch: Value, head: Value, start: Value, stop: Value
 ) -> None:
     """Start loading the rows of a `tma_descriptor` from `start`. They are zero from `stop` on."""
-    slot = claim(pipeline, count)
+    slot = producer_acquire(pipeline, count)
     mbarrier.expect(pipeline.full.index(slot), x.block_type.nbytes)
-    copy_in(x, pipeline.full.index(slot), pipeline.slots.index(slot), batch, head, start, stop)
+    tma_load_tile(
+        x, pipeline.full.index(slot), pipeline.slots.index(slot), batch, head, start, stop
+    )
 
 
 @gluon.jit
-def take(pipeline: Pipeline, count: Value) -> Value:
-    slot, phase = locate(pipeline, count)
+def consumer_wait(pipeline: Pipeline, count: Value) -> Value:
+    slot, phase = slot_and_phase(pipeline, count)
     mbarrier.wait(pipeline.full.index(slot), phase)
     return pipeline.slots.index(slot)
 
 
 @gluon.jit
 def keep_order(pipeline: Pipeline, count: Value) -> None:
-    """Wait again for a tile in hand, or ptxas moves a product's wait above the arithmetic."""
-    take(pipeline, count)
+    """Wait again for a tile that has arrived. That stops ptxas from hoisting a later wgmma wait."""
+    consumer_wait(pipeline, count)
 
 
 @gluon.jit
-def release(pipeline: Pipeline, count: Value, READERS: gl.constexpr = 1) -> None:
+def consumer_release(pipeline: Pipeline, count: Value, READERS: gl.constexpr = 1) -> None:
     """The whole warpgroup must have waited for its products with the tile.
 
     A consumer that alone reads a tile of a shared pipeline releases it for all the `READERS`.
     """
     thread_barrier()
-    mbarrier.arrive(pipeline.empty.index(locate(pipeline, count)[0]), count=READERS)
+    mbarrier.arrive(pipeline.empty.index(slot_and_phase(pipeline, count)[0]), count=READERS)
 
 
 @gluon.jit
-def turned(tile: Value) -> Value:
+def transposed(tile: Value) -> Value:
     return tile.permute((1, 0))
 
 
 @gluon.jit
-def publish(tile: Value, x: gl.tensor) -> None:
-    """Fill a tile for a product or TMA, which also get to see all earlier stores."""
+def store_shared(tile: Value, x: gl.tensor) -> None:
+    """Store to shared memory, with the fence and barrier that wgmma and TMA need to read it."""
     tile.store(x.to(tile.dtype))
     hopper.fence_async_shared()
     thread_barrier()
@@ -166,14 +180,14 @@ def publish(tile: Value, x: gl.tensor) -> None:
 def wgmma_async(a: Value, b: Value) -> Value:
     """Start `a @ b`."""
     COLUMNS: gl.constexpr = b.shape[1]
-    unused = gl.zeros([ROWS, COLUMNS], gl.float32, product_layout(COLUMNS))
+    unused = gl.zeros([ROWS, COLUMNS], gl.float32, mma_layout(COLUMNS))
     return hopper.warpgroup_mma(a, b, unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def left_operand(x: gl.tensor, b: Value) -> gl.tensor:
     """A product's result, rounded to stay in registers and be multiplied by a tile like `b`."""
-    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(b.shape[-1]), 2)
+    layout: gl.constexpr = gl.DotOperandLayout(0, mma_layout(b.shape[-1]), 2)
     return gl.convert_layout(x.to(b.dtype), layout, assert_trivial=True)
 
 
@@ -192,7 +206,9 @@ def addresses(rows: Rows, start: gl.tensor, stop: gl.tensor, COLS: gl.constexpr)
 
 
 @gluon.jit
-def write_out(rows: Rows, start: gl.tensor, stop: gl.tensor, x: gl.tensor, through: Value) -> None:
+def store_via_shared(
+    rows: Rows, start: gl.tensor, stop: gl.tensor, x: gl.tensor, through: Value
+) -> None:
     """Store a product's result by way of a tile in shared memory, which may then be released."""
     through.store(x.to(through.dtype))
     pointers, inside = addresses(rows, start, stop, x.shape[1])

@@ -22,11 +22,11 @@ ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 class _Descriptor(TensorDescriptor):  # type: ignore[misc]
     def __post_init__(self) -> None:
-        """`aligned` has seen to what Triton checks here, at 4 µs a descriptor."""
+        """Skip Triton's checks, which take 4 µs a descriptor. `aligned` has already met them."""
 
 
 def strides(x: Tensor) -> list[int]:
-    """Those of `[B, H, T, D]`. An axis of size 1 may have any, so it gets an aligned one."""
+    """Those of `[B, H, T, D]`. An axis of size 1 may have any stride, so it gets an aligned one."""
     batch, heads, rows, _ = x.shape
     steps = list(x.stride())
     if batch < 2:
@@ -39,7 +39,7 @@ def strides(x: Tensor) -> list[int]:
 
 
 def head_step(x: Tensor) -> int | None:
-    """How many heads apart the batch's rows lie, if that lets one axis serve for both."""
+    """The batch stride in units of the head stride, or None. It lets TMA index both by one axis."""
     (batch, heads), (per_batch, per_head) = x.shape[:2], strides(x)[:2]
     if batch == 1 or heads == 1:
         return 1
@@ -48,7 +48,7 @@ def head_step(x: Tensor) -> int | None:
 
 
 def gluon_twin(config: Config, module: str, *tensors: Tensor) -> Any:
-    """The module of that name in the `hopper` beside it, if chosen and fit for these operands."""
+    """The Gluon twin of `module`, or None if the config or these operands rule it out."""
     if not (config.gluon and SUPPORTED) or gpu.interpreting():
         return None
     if any(head_step(x) is None for x in tensors):
@@ -75,18 +75,20 @@ def pointer_operand(x: Tensor) -> tuple[Any, ...]:
     return x, per_batch * (batch > 1), per_head * (heads > 1), per_row * (rows > 1), width
 
 
-def operand(x: Tensor, rows: int, descriptor: bool, columns: int | None = None) -> Any:
+def operand(x: Tensor | None, rows: int, descriptor: bool, columns: int | None = None) -> Any:
     """An aligned `[B, H, T, D]` tensor for `open_rows`, in tiles of whole rows or `columns`."""
-    if not descriptor:
-        return pointer_operand(x)
+    if x is None or not descriptor:
+        return None if x is None else pointer_operand(x)
     shape = list(x.shape)
     return _Descriptor(x, shape, strides(x), [1, 1, rows, columns or block_width(shape[3])])
 
 
-def packed_operand(x: Tensor, rows: int, descriptor: bool, columns: int | None = None) -> Any:
+def packed_operand(
+    x: Tensor | None, rows: int, descriptor: bool, columns: int | None = None
+) -> Any:
     """As `operand` for a batch of 1, but TMA itself clips each tile at its `stop`."""
-    if not descriptor:
-        return pointer_operand(x)
+    if x is None or not descriptor:
+        return None if x is None else pointer_operand(x)
     heads = x.as_strided(x.shape[1:], strides(x)[1:])
     block = [1, rows, columns or block_width(x.shape[3])]
     return create_ragged_descriptor(heads, block, ragged_dim=1)
@@ -113,7 +115,7 @@ def dot_precision(dtype: torch.dtype) -> str | None:
 
 @contextlib.contextmanager
 def staged(*outputs: Tensor) -> Iterator[list[Tensor]]:
-    """Aligned buffers to write these new, dense tensors through: mostly the tensors themselves."""
+    """Aligned buffers for these new, dense outputs. Only a misaligned one is copied afterwards."""
     buffers = [
         x.new_empty(*x.shape[:-1], padded(x.shape[-1])) if x.shape[-1] % ALIGNMENT else x
         for x in outputs

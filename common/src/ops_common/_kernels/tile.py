@@ -140,12 +140,12 @@ def load_row(rows: Rows, index: Value, COLS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def assert_offsets(
-    offsets: tl.tensor, index: tl.tensor, sequences: tl.tensor, length: tl.tensor
+def load_cu_seqlens(
+    cu_seqlens: tl.tensor, index: tl.tensor, sequences: tl.tensor, length: tl.tensor
 ) -> tl.tensor:
     """Load the caller's `cu_seqlens` at `index`, with a device assertion that they are in order."""
-    offset = tl.load(offsets + index, mask=index <= sequences, other=0)
-    following = tl.load(offsets + index + 1, mask=index < sequences, other=length)
+    offset = tl.load(cu_seqlens + index, mask=index <= sequences, other=0)
+    following = tl.load(cu_seqlens + index + 1, mask=index < sequences, other=length)
     tl.device_assert(
         (offset <= following) & ((index > 0) | (offset == 0)),
         "cu_seqlens must start at 0, never decrease and end within the length",

@@ -1,11 +1,8 @@
-"""A recurrence taken a token at a time, as one op on either backend.
+"""A delta rule's recurrent op: a token at a time, on either backend.
 
-Its problem is that of `operator`, with the caller's own tensors. Checking a step's arguments takes
-longer than running its kernel, so in a plain call the checks are part of the plan. Other calls are
-checked each time and pass through an operator. The gradients are the chunked op's.
-
-The package's `_kernels` has `step(problem, out, final, indices, accepted)`, and its `_torch` has
-`activated(problem)` and the `advance` of `run_in_torch`.
+Checking a step's arguments takes longer than running its kernel, so in a plain call the checks are
+part of the plan. Other calls are checked each time and go through an operator. The gradients are
+the chunked op's.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ops_common._linear._torch.fused_recurrent import run_in_torch
-from ops_common._linear.operator import state_shape
-from ops_common._linear.pools import Requests, check_states
+from ops_common._linear.chunk import Chunked
+from ops_common._linear.pools import NO_POOL, PoolIndices, Requests, check_states
+from ops_common._linear.problem import state_shape
 from ops_common._runtime.aliasing import guard_aliases
 from ops_common._runtime.backends import choose_backend, either_backend, load_backend
 from ops_common._runtime.checks import check_flag
@@ -24,176 +22,164 @@ from ops_common._runtime.custom_op import define_differentiable, define_update
 from ops_common._runtime.dispatch import is_plain, needs_gradient
 from ops_common._runtime.dtypes import accumulator, autocast, autocast_type, common_type
 from ops_common._runtime.plans import opaque, planned
-from ops_common._runtime.varlen import checked_offsets
+from ops_common._runtime.problems import gradients_of, save_problem, saved_problem, schema, take
+from ops_common._runtime.varlen import checked_cu_seqlens
 
 Results = tuple[Tensor, Tensor | None]
 
-_NO_GRADIENT = "there are no gradients with state_indices, since the pool is updated in place"
+NO_GRADIENT = "there are no gradients with state_indices, since the pool is updated in place"
 
-_mark_updated = opaque(torch.autograd.graph.increment_version)
+mark_updated = opaque(torch.autograd.graph.increment_version)
 
 
 class FusedRecurrent:
-    def __init__(
-        self,
-        package: str,
-        problem: Any,
-        schema: str,
-        *,
-        operands: int,
-        heads: str,
-        check: Callable[..., Any],
-        chunked: Callable[[Any, bool, str], Results],
-    ) -> None:
-        """The problem starts with q, k, v and any other `operands`. `heads` names v's head axis.
+    """Call it with the caller's own arguments, for the output and the final state.
 
-        `check(*tensors, *options)` makes a problem, and `chunked(problem, with_final, backend)`
-        is the differentiable op.
-        """
-        self._package, self._problem, self._operands = package, problem, operands
-        self._tensors = problem._fields.index("cu_seqlens") + 1
-        self._heads, self._check, self._chunked = heads, check, chunked
+    Args:
+        chunked: the same rule's chunked op. Its package's `_kernels` also has
+            `step(problem, out, final_state, pool_indices)`, and its `_torch` has the `advance` of
+            `run_in_torch`.
+        check: `check(tensors, options)` makes a problem.
+    """
+
+    def __init__(self, chunked: Chunked, check: Callable[..., Any]) -> None:
+        self._chunked, self._check, self._problem = chunked, check, chunked.problem
         self._from_plan, self._fill = planned(self._check_and_launch), either_backend(self._step)
-        name = f"{package.removesuffix('_ops')}_step"
+        name, problem = f"{chunked.package.removesuffix('_ops')}_step", chunked.problem
         self._operator = define_differentiable(
             name,
-            f"{schema}, bool with_final",
-            lambda backend, _, *args: self._run(backend, problem(*args[:-1]), args[-1]),
-            lambda backend, _, *args: self._allocate(problem(*args[:-1]), args[-1]),
+            f"bool output_final_state, {schema(problem)}",
+            lambda backend, _, final, *p: self._run(backend, problem(*p), final, NO_POOL),
+            lambda backend, _, final, *p: self._allocate(problem(*p), final),
             *(self._save, self._gradients),
         )
         self._pool_operator = define_update(
             f"{name}_pool",
-            f"str backend, Tensor(a!) pool, Tensor indices, Tensor? accepted, {schema}",
+            f"str backend, Tensor(a!) pool, {schema(PoolIndices)}, {schema(problem)}",
             self._run_with_pool,
             lambda backend, pool, indices, accepted, *p: self._allocate(problem(*p), False)[0],
-            _NO_GRADIENT,
+            NO_GRADIENT,
         )
 
     def __call__(
-        self, tensors: Sequence[Any], with_final: Any, backend: Any, *options: Any
+        self,
+        tensors: Sequence[Any],
+        indices: PoolIndices,
+        options: Any,
+        output_final_state: Any,
+        backend: Any,
     ) -> Results:
-        """`tensors` are the problem's, then `state_indices` and `num_accepted_tokens`."""
-        if is_plain(tensors) and not needs_gradient(tensors):
-            settings = autocast_type(tensors[2]), with_final, backend, *options
+        """`tensors` are the problem's, in its order. `options` is a named tuple."""
+        everything = *indices, *tensors
+        if is_plain(everything) and not needs_gradient(everything):
+            settings = autocast_type(tensors[0]), output_final_state, backend
             try:
-                results = self._from_plan(settings, *tensors)
+                results = self._from_plan(settings, options, *everything)
             except TypeError:
                 results = None  # a bad argument, which the checks below name
             if results is not None:
                 return results
 
-        given, with_final, backend = self._settle(tensors, with_final, backend, options)
-        operands, (indices, accepted) = map(autocast, given[: self._operands]), tensors[-2:]
-        p = self._problem(*operands, *given[self._operands :])
-        if indices is None:
-            outputs = self._operator(backend, *p, with_final)
-            return outputs[0], outputs[1] if with_final else None
-        if needs_gradient([pool := p.initial]):
+        p, backend = self._checked(tensors, indices, backend, options)
+        output_final_state = check_flag("output_final_state", output_final_state)
+        p = p._replace(**{name: autocast(getattr(p, name)) for name in self._chunked.operands})
+        if indices.state_indices is None:
+            out, *final_state = self._operator(backend, output_final_state, *p)
+            return out, final_state[0] if output_final_state else None
+        if needs_gradient([pool := p.initial_state]):
             raise ValueError(
-                f"initial_state must not require a gradient, got one that does: {_NO_GRADIENT}"
+                f"initial_state must not require a gradient, got one that does: {NO_GRADIENT}"
             )
         guard_aliases(pool)
-        out = self._pool_operator(backend, pool, indices, accepted, *p._replace(initial=None))
-        return out, pool
+        return self._pool_operator(backend, pool, *indices, *p._replace(initial_state=None)), pool
 
-    def _settle(
-        self, tensors: Sequence[Any], with_final: Any, backend: Any, options: Sequence[Any]
-    ) -> tuple[Any, bool, str]:
-        p = self._check(*tensors[:-2], *options)
-        check_states(p, tensors[-2], tensors[-1], self._heads)
-        wide = [x for x in p[: self._operands] if x.dtype == torch.float64]
-        chosen = choose_backend(backend, wide[0] if wide else p.v)
-        return p, check_flag("output_final_state", with_final), chosen
+    def _operands(self, p: Any) -> list[Tensor]:
+        return [getattr(p, name) for name in self._chunked.operands]
 
-    def _check_and_launch(self, settings: tuple[Any, ...], *tensors: Any) -> Results | None:
+    def _checked(
+        self, tensors: Sequence[Any], indices: PoolIndices, backend: Any, options: Any
+    ) -> tuple[Any, str]:
+        p = self._check(tensors, options)
+        check_states(p, indices, self._chunked.heads)
+        wide = [x for x in self._operands(p) if x.dtype == torch.float64]
+        return p, choose_backend(backend, wide[0] if wide else p.v)
+
+    def _check_and_launch(
+        self, settings: tuple[Any, ...], options: Any, *everything: Any
+    ) -> Results | None:
         """None, with nothing done, unless the kernel can take the tensors as they are."""
-        cast, with_final, backend, *options = settings
-        p, with_final, backend = self._settle(tensors, with_final, backend, options)
-        indices, accepted = tensors[-2:]
-        uncast = cast is None or all(x.dtype == cast for x in p[: self._operands])
-        host_checks = any(x is not None and x.is_cpu for x in (p.cu_seqlens, indices))
+        cast, output_final_state, backend = settings
+        rest = iter(everything)
+        indices = take(PoolIndices, rest)
+        p, backend = self._checked(tuple(rest), indices, backend, options)
+        output_final_state = check_flag("output_final_state", output_final_state)
+        uncast = cast is None or all(x.dtype == cast for x in self._operands(p))
+        host_checks = any(x is not None and x.is_cpu for x in (p.cu_seqlens, indices.state_indices))
         if backend != "triton" or not uncast or host_checks:
             return None
-        outputs = self._step(backend, with_final, indices, accepted, *p)
-        if indices is not None:
-            return outputs[0], p.initial
-        return outputs[0], outputs[1] if with_final else None
+        out, *final_state = self._step(backend, output_final_state, *indices, *p)
+        if indices.state_indices is not None:
+            return out, p.initial_state
+        return out, final_state[0] if output_final_state else None
 
-    def _allocate(self, p: Any, with_final: bool) -> list[Tensor]:
+    def _allocate(self, p: Any, output_final_state: bool) -> list[Tensor]:
         outputs = [p.v.new_empty(p.v.shape)]
-        if with_final:
-            wide = accumulator(common_type(*p[: self._operands]))
-            outputs.append(
-                p.v.new_empty(state_shape(p.k, p.v, p.cu_seqlens, p.v_first), dtype=wide)
-            )
+        if output_final_state:
+            shape = state_shape(p.k, p.v, p.cu_seqlens, p.state_v_first)
+            outputs.append(p.v.new_empty(shape, dtype=accumulator(common_type(*self._operands(p)))))
         return outputs
 
     def _run(
-        self, backend: str, p: Any, with_final: bool, indices: Any = None, accepted: Any = None
+        self, backend: str, p: Any, output_final_state: bool, indices: PoolIndices
     ) -> list[Tensor]:
         """Check the values that the host can read, and take the step."""
         length = lengths = p.v.shape[1]
         if p.cu_seqlens is not None and (p.cu_seqlens.is_cpu or backend == "torch"):
-            offsets = checked_offsets(p.cu_seqlens, length, p.v.device).clamp(0, length)
-            p, lengths = p._replace(cu_seqlens=offsets), offsets.diff()
-        if indices is not None and indices.is_cpu:
-            Requests(p.initial.shape[0], indices, accepted, lengths).check()
-        return self._fill(backend, with_final, indices, accepted, *p)
+            cu_seqlens = checked_cu_seqlens(p.cu_seqlens, length, p.v.device).clamp(0, length)
+            p, lengths = p._replace(cu_seqlens=cu_seqlens), cu_seqlens.diff()
+        if indices.state_indices is not None and indices.state_indices.is_cpu:
+            Requests(p.initial_state.shape[0], *indices, lengths).check()
+        return self._fill(backend, output_final_state, *indices, *p)
 
-    def _run_with_pool(
-        self, backend: str, pool: Tensor, indices: Tensor, accepted: Any, *fields: Any
-    ) -> Tensor:
-        p = self._problem(*fields)._replace(initial=pool)
-        return self._run(backend, p, False, indices, accepted)[0]
+    def _run_with_pool(self, backend: str, pool: Tensor, *args: Any) -> Tensor:
+        rest = iter(args)
+        indices, p = take(PoolIndices, rest), take(self._problem, rest)
+        return self._run(backend, p._replace(initial_state=pool), False, indices)[0]
 
-    def _step(
-        self, backend: str, with_final: bool, indices: Any, accepted: Any, *fields: Any
-    ) -> list[Tensor]:
-        p = self._problem(*fields)
-        module = load_backend(self._package, backend, p.v)
-        outputs = self._allocate(p, with_final and indices is None)
-        out, final = [*outputs, None][:2]
-        if backend == "torch":
-            self._in_torch(module, p, out, final, indices, accepted)
+    def _step(self, backend: str, output_final_state: bool, *args: Any) -> list[Tensor]:
+        rest = iter(args)
+        indices, p = take(PoolIndices, rest), take(self._problem, rest)
+        module = load_backend(self._chunked.package, backend, p.v)
+        pooled = indices.state_indices is not None
+        out, *others = outputs = self._allocate(p, output_final_state and not pooled)
+        final_state = others[0] if others else None
+        if backend == "triton":
+            module.step(p, out, final_state, indices)
+            if pooled:
+                mark_updated(p.initial_state)
+        elif state_shape(p.k, p.v, p.cu_seqlens, p.state_v_first)[0] and p.v.shape[2]:
+            p = p._replace(v=p.v.to(accumulator(common_type(*self._operands(p)))))
+            values, states = run_in_torch(p, indices, module.advance, self._chunked)
+            out.copy_(values)
+            if final_state is not None:
+                final_state.copy_(states)
         else:
-            module.step(p, out, final, indices, accepted)
-            if indices is not None:
-                _mark_updated(p.initial)
+            out.zero_()
         return outputs
 
-    def _in_torch(
-        self, module: Any, p: Any, out: Any, final: Any, indices: Any, accepted: Any
-    ) -> None:
-        if not (state_shape(p.k, p.v, p.cu_seqlens, p.v_first)[0] and p.v.shape[2]):
-            out.zero_()
-            return
-        requests, pool, initial = None, None, p.initial
-        if indices is not None:
-            lengths = p.v.shape[1] if p.cu_seqlens is None else p.cu_seqlens.diff()
-            requests, pool = Requests(p.initial.shape[0], indices, accepted, lengths), p.initial
-            initial = requests.read(pool)
-        wide = accumulator(common_type(*p[: self._operands]))
-        p = module.activated(p._replace(v=p.v.to(wide), initial=initial))
-        every_token = indices is not None and indices.dim() == 2
-        values, states = run_in_torch(p, module.advance, self._chunked, requests, pool, every_token)
-        out.copy_(values)
-        if final is not None:
-            final.copy_(states)
-
-    def _save(self, ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
-        *rows, initial, offsets = args[: self._tensors]
-        # A cache may overwrite its state, and a caller the offsets, before the backward.
-        ctx.save_for_backward(*rows, *(x if x is None else x.clone() for x in (initial, offsets)))
-        ctx.settings = args[self._tensors : -1]
+    def _save(self, ctx: Any, outputs: list[Tensor], _: bool, *fields: Any) -> list[Tensor]:
+        p = self._problem(*fields)
+        # A cache may overwrite its state, and a caller its `cu_seqlens`, before the backward.
+        mutable = {"initial_state": p.initial_state, "cu_seqlens": p.cu_seqlens}
+        copies = {name: x.clone() for name, x in mutable.items() if x is not None}
+        save_problem(ctx, p._replace(**copies))
         return outputs
 
     def _gradients(self, ctx: Any, *incoming: Tensor) -> list[Tensor | None]:
-        *floats, offsets = ctx.saved_tensors
-        leaves = [x if x is None else x.detach().requires_grad_() for x in floats]
-        p = self._problem(*leaves, offsets, *ctx.settings)
+        p, _ = saved_problem(ctx)
+        leaves = {n: x.detach().requires_grad_() for n, x in self._chunked.present(p).items()}
         with torch.enable_grad(), torch.autocast(p.v.device.type, enabled=False):
-            results = self._chunked(p, len(incoming) > 1, ctx.backend)[: len(incoming)]
-        given = [x for x in leaves if x is not None]
-        grads = iter(torch.autograd.grad(results, given, incoming))  # type: ignore[arg-type]
-        return [None if x is None else next(grads) for x in leaves]
+            results = self._chunked(p._replace(**leaves), len(incoming) > 1, ctx.backend)
+        outputs = [x for x in results if x is not None]
+        grads = torch.autograd.grad(outputs, list(leaves.values()), incoming)
+        return [None, *gradients_of(p, leaves, grads)]

@@ -1,55 +1,80 @@
 """State pools: their checks, and reading and writing one in PyTorch with no host synchronisation.
 
-A sequence *starts* from one slot. It is padding if that slot is negative. It is *faulty* if a slot
-of its lies past the pool or is another sequence's too, or if its accepted or new tokens do not fit
-its row of slots. On the CPU that is an error. On a GPU, which the host does not wait for, it writes
-nothing and its output is NaN: unlike a device assertion, that leaves a server's other requests
-alive. Padding and empty sequences write nothing, so they share no slot with anyone.
+A sequence reads its initial state from one slot, and is *padding* if that slot is negative. It is
+*faulty* if one of its slots lies past the pool or belongs to another sequence too, or if its
+accepted or new tokens do not fit its row of `state_indices`.
+
+On the CPU a faulty sequence raises an error. On a GPU the host does not wait to find out, so the
+sequence writes nothing and its output is NaN. Unlike a device assertion, that keeps a server's
+other requests alive. Padding and empty sequences write nothing, so their slots never conflict.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ops_common._linear.operator import check_sequences, state_shape
+from ops_common._linear.problem import check_sequences, state_shape
 from ops_common._runtime.checks import FLOAT, OFFSETS, check_shape, check_type
 
 
-def check_states(p: Any, indices: Any, accepted: Any, heads: str) -> None:
-    """All but the values of a problem's offsets and states, pooled or not."""
-    pool, device = p.initial, p.v.device
-    check_sequences(p.k, p.v, p.cu_seqlens, pool if indices is None else None, p.v_first, heads)
-    sequences, *sizes = state_shape(p.k, p.v, p.cu_seqlens, p.v_first)
-    if indices is not None:
-        check_type("state_indices", indices, OFFSETS, device)
-        if indices.dim() != 2:
-            check_shape("state_indices", indices, "N", [sequences])
+class PoolIndices(NamedTuple):
+    """Both are None when `initial_state` is not a pool."""
+
+    state_indices: Tensor | None
+    num_accepted_tokens: Tensor | None
+
+
+NO_POOL = PoolIndices(None, None)
+
+
+def check_indices(indices: PoolIndices, rows: Tensor, cu_seqlens: Tensor | None) -> None:
+    """All but their values, for a call on `rows [B, T, …]`."""
+    state_indices, num_accepted_tokens = indices
+    sequences = rows.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    if state_indices is not None:
+        check_type("state_indices", state_indices, OFFSETS, rows.device)
+        if state_indices.dim() != 2:
+            check_shape("state_indices", state_indices, "N", [sequences])
         else:
-            check_shape("state_indices", indices, "N, n", [sequences, None])
-            least = max(p.v.shape[1], 1) if p.cu_seqlens is None else 1
-            if indices.shape[1] < least:
+            check_shape("state_indices", state_indices, "N, n", [sequences, None])
+            least = max(rows.shape[1], 1) if cu_seqlens is None else 1
+            if state_indices.shape[1] < least:
                 raise ValueError(
                     f"state_indices must have a slot for each of {least} tokens, "
-                    f"got {indices.shape[1]}"
+                    f"got {state_indices.shape[1]}"
                 )
-        if pool is None:
-            raise ValueError("initial_state must be the pool that state_indices indexes, got None")
-        check_type("initial_state", pool, FLOAT, device)
-        layout = f"slots, {heads}, " + ("V, K" if p.v_first else "K, V")
-        check_shape("initial_state", pool, layout, [None, *sizes])
-        axes = zip(pool.shape, pool.stride(), strict=True)
-        if pool.shape[0] == 0 or any(size > 1 and stride == 0 for size, stride in axes):
-            raise ValueError(
-                "initial_state must be a pool with at least one slot and no expanded axis, "
-                f"got shape {list(pool.shape)} and strides {list(pool.stride())}"
-            )
-    if accepted is not None:
-        if indices is None or indices.dim() != 2:
-            given = None if indices is None else list(indices.shape)
+    if num_accepted_tokens is not None:
+        if state_indices is None or state_indices.dim() != 2:
+            given = None if state_indices is None else list(state_indices.shape)
             raise ValueError(f"num_accepted_tokens needs state_indices [N, n], got {given}")
-        check_type("num_accepted_tokens", accepted, OFFSETS, device)
-        check_shape("num_accepted_tokens", accepted, "N", [sequences])
+        check_type("num_accepted_tokens", num_accepted_tokens, OFFSETS, rows.device)
+        check_shape("num_accepted_tokens", num_accepted_tokens, "N", [sequences])
+
+
+def check_pool(pool: Any, device: torch.device, layout: str, sizes: list[Any]) -> None:
+    """`layout` and `sizes` are those of one slot."""
+    if pool is None:
+        raise ValueError("initial_state must be the pool that state_indices indexes, got None")
+    check_type("initial_state", pool, FLOAT, device)
+    check_shape("initial_state", pool, f"slots, {layout}", [None, *sizes])
+    axes = zip(pool.shape, pool.stride(), strict=True)
+    if pool.shape[0] == 0 or any(size > 1 and stride == 0 for size, stride in axes):
+        raise ValueError(
+            "initial_state must be a pool with at least one slot and no expanded axis, "
+            f"got shape {list(pool.shape)} and strides {list(pool.stride())}"
+        )
+
+
+def check_states(p: Any, indices: PoolIndices, heads: str) -> None:
+    """All but the values of a problem's `cu_seqlens` and states, pooled or not."""
+    pooled = indices.state_indices is not None
+    check_sequences(p._replace(initial_state=None) if pooled else p, heads)
+    check_indices(indices, p.v, p.cu_seqlens)
+    if pooled:
+        _, *sizes = state_shape(p.k, p.v, p.cu_seqlens, p.state_v_first)
+        layout = f"{heads}, " + ("V, K" if p.state_v_first else "K, V")
+        check_pool(p.initial_state, p.v.device, layout, sizes)
 
 
 def _shares_a_slot(slots: Tensor) -> Tensor:
@@ -61,20 +86,23 @@ def _shares_a_slot(slots: Tensor) -> Tensor:
 
 
 class Requests:
-    """Where each sequence stands with a pool of `size` slots. The fields are `[N]`."""
+    """Each sequence's `start` slot in a pool of `size`, and whether it is `faulty` or `live`."""
 
-    def __init__(self, size: int, indices: Tensor, accepted: Tensor | None, lengths: Any) -> None:
-        self.slots = slots = (indices if indices.dim() == 2 else indices[:, None]).long()
+    def __init__(
+        self, size: int, state_indices: Any, num_accepted_tokens: Tensor | None, lengths: Any
+    ) -> None:
+        slots = state_indices if state_indices.dim() == 2 else state_indices[:, None]
+        self.slots = slots = slots.long()
         depth = slots.shape[1]
-        column = torch.zeros_like(slots[:, :1]) if accepted is None else accepted[:, None] - 1
-        self.start = slots.gather(1, column.long().clamp(0, depth - 1))[:, 0]
+        column = slots.new_zeros(len(slots))
+        if num_accepted_tokens is not None:
+            column = num_accepted_tokens.long() - 1
+        self.start = slots.gather(1, column.clamp(0, depth - 1)[:, None])[:, 0]
         self._faults = {
             f"state_indices must be below the pool's {size} slots": (slots >= size).any(1),
-            f"num_accepted_tokens must be from 1 to {depth}": ((column < 0) | (column >= depth))[
-                :, 0
-            ],
+            f"num_accepted_tokens must be from 1 to {depth}": (column < 0) | (column >= depth),
         }
-        if indices.dim() == 2:
+        if state_indices.dim() == 2:
             rule = f"a sequence must have at most the {depth} tokens that state_indices allows"
             self._faults[rule] = torch.zeros_like(self.start) + lengths > depth
         writes = (self.start >= 0) & (torch.zeros_like(self.start) + lengths > 0)
@@ -97,7 +125,8 @@ class Requests:
         """Store the states of the live sequences that are `due`, at this column's slots."""
         slots = self.slots[:, column]
         due = due & self.live & (slots >= 0)
-        # The other sequences repeat one that is due. If none is, a slot gets its own contents.
+        # A scatter cannot skip rows, so the other sequences repeat the write of one that is due.
+        # If none is, one slot is rewritten with its own contents.
         source = torch.where(due, torch.arange(len(due), device=due.device), due.byte().argmax())
         target = slots[source].clamp(0, pool.shape[0] - 1)
         # The kernel writes to a pool made under `inference_mode` from outside it too.

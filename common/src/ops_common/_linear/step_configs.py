@@ -1,7 +1,7 @@
 """Launch settings for `fused_recurrent`. `resident` is the values of a state that a program holds.
 
-The kernel is bound by memory and needs little of the shared kind, so every card gets the settings
-that were timed on an H100, at key sizes 64 and 128. A state is always float32 on chip.
+The kernel is bound by memory bandwidth and needs little shared memory, so every card gets the
+settings that were timed on an H100, at key sizes 64 and 128. On chip, a state is always float32.
 """
 
 from ops_common._runtime.configs import Config, Table, Tier

@@ -12,6 +12,7 @@ from torch import Tensor
 from ops_common._runtime import gpu
 from ops_common._runtime.custom_op import Operator, has_tokens
 from ops_common._runtime.plans import planned
+from ops_common._runtime.problems import take
 
 Backend = Literal["auto", "triton", "torch"]
 
@@ -79,16 +80,17 @@ def filled_by(
     `problem` is a named tuple class that starts with a tensor. `allocate(problem, *extras)` makes
     the outputs, and the backend's function of this `name` fills them. With no tokens they are zero.
     """
-    fields = len(problem._fields)
 
     def fake(backend: str, *args: Any) -> list[Tensor]:
-        return allocate(problem(*args[:fields]), *args[fields:])
+        rest = iter(args)
+        return allocate(take(problem, rest), *rest)
 
     def run(backend: str, *args: Any) -> list[Tensor]:
         fill = getattr(load_backend(package, backend, args[0]), name)
-        outputs, given = fake(backend, *args), problem(*args[:fields])
-        if has_tokens(args[0], getattr(given, "cu_seqlens", None)) and 0 not in outputs[0].shape:
-            fill(outputs, given, *args[fields:])
+        outputs, rest = fake(backend, *args), iter(args)
+        p = take(problem, rest)
+        if has_tokens(args[0], getattr(p, "cu_seqlens", None)) and 0 not in outputs[0].shape:
+            fill(outputs, p, *rest)
         else:
             for x in outputs:
                 x.zero_()

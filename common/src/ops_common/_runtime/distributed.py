@@ -5,7 +5,7 @@ Operators take a group by its name, which `torch.compile` can pass. The empty na
 
 import contextlib
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -95,9 +95,9 @@ def _compare(group: Group, call: Mapping[str, str]) -> None:
         raise _Disagreement(f"{_RULE}, but {_difference(calls)}")
 
 
-def describe(names: Iterable[str], values: Iterable[Any]) -> str:
+def describe(arguments: Mapping[str, Any]) -> str:
     """Flags and tensors' types, as text that an operator can take and `described` reads."""
-    pairs = zip(names, values, strict=True)
+    pairs = arguments.items()
     return ";".join([f"{name}={x.dtype if isinstance(x, Tensor) else x}" for name, x in pairs])
 
 
@@ -122,10 +122,10 @@ def agree(group: Group, device: torch.device, **arguments: Any) -> None:
     )
 
 
-def agree_on_offsets(group: Group, offsets: Tensor) -> None:
+def agree_on_cu_seqlens(group: Group, cu_seqlens: Tensor) -> None:
     rule = "cu_seqlens must be global, and so the same on every rank of cp_group"
-    everyones = all_gather(group, offsets)
-    same = (everyones == offsets).all()
+    everyones = all_gather(group, cu_seqlens)
+    same = (everyones == cu_seqlens).all()
     if not same.is_cpu:
         torch._assert_async(same, rule)
     elif not same:

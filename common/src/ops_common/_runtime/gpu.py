@@ -10,10 +10,10 @@ class Device:
     """`sm_90`, `gfx942` and so on, or `interpreter`."""
     shared_memory: int
     """The bytes that one program may use."""
-    processors: int
+    sm_count: int
 
 
-INTERPRETER = Device("interpreter", shared_memory=0, processors=4)
+INTERPRETER = Device("interpreter", shared_memory=0, sm_count=4)
 
 
 @functools.cache

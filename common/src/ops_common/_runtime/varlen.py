@@ -22,7 +22,7 @@ def check_cu_seqlens(cu_seqlens: Any, batch: int, device: torch.device) -> None:
         raise ValueError(f"cu_seqlens needs a batch of 1 with the sequences joined, got {batch}")
 
 
-def checked_offsets(
+def checked_cu_seqlens(
     cu_seqlens: Tensor, length: int, device: torch.device, ranks: int = 1
 ) -> Tensor:
     """`cu_seqlens` on `device`. Call it inside an operator, where the values are real.
@@ -55,7 +55,7 @@ def for_kernels(cu_seqlens: Tensor | None, length: int, device: torch.device) ->
     """`cu_seqlens` on `device`, for a kernel that checks them. Those on the CPU are checked now."""
     if cu_seqlens is None or not cu_seqlens.is_cpu:
         return cu_seqlens
-    return checked_offsets(cu_seqlens, length, device)
+    return checked_cu_seqlens(cu_seqlens, length, device)
 
 
 def _allocate_offsets(cu_seqlens: Tensor, rows: Tensor, *shard: Any) -> list[Tensor]:
@@ -68,7 +68,7 @@ def _copy_offsets(
     (offsets,), length = _allocate_offsets(cu_seqlens, rows), rows.shape[1] * ranks
     # A compiled call runs this after it has left the op's own `failing_together`.
     with failing_together(find_group(group) if group else None):
-        offsets.copy_(checked_offsets(cu_seqlens, length, rows.device, ranks).clamp(0, length))
+        offsets.copy_(checked_cu_seqlens(cu_seqlens, length, rows.device, ranks).clamp(0, length))
     if rank:
         offsets -= rank * rows.shape[1]
     return [offsets]
@@ -82,7 +82,7 @@ _offsets = define(
 )
 
 
-def own_offsets(cu_seqlens: Any, rows: Tensor, shard: Shard = WHOLE) -> Tensor | None:
+def own_cu_seqlens(cu_seqlens: Any, rows: Tensor, shard: Shard = WHOLE) -> Tensor | None:
     """A checked int32 copy of `cu_seqlens` for `rows [B, T, …]`, which the caller cannot edit.
 
     Its values are within the row even while a failed check is yet to be reported.

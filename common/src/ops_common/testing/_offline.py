@@ -15,12 +15,12 @@ from ops_common._runtime.plans import plans
 from ops_common.testing._machine_code import miscompiled
 
 CARDS = (
-    Device("sm_80", shared_memory=166_912, processors=108),
-    Device("sm_89", shared_memory=101_376, processors=128),
-    Device("sm_90", shared_memory=232_448, processors=132),
-    Device("sm_100", shared_memory=232_448, processors=148),
-    Device("sm_120", shared_memory=101_376, processors=170),
-    Device("gfx942", shared_memory=65_536, processors=304),
+    Device("sm_80", shared_memory=166_912, sm_count=108),
+    Device("sm_89", shared_memory=101_376, sm_count=128),
+    Device("sm_90", shared_memory=232_448, sm_count=132),
+    Device("sm_100", shared_memory=232_448, sm_count=148),
+    Device("sm_120", shared_memory=101_376, sm_count=170),
+    Device("gfx942", shared_memory=65_536, sm_count=304),
 )
 
 
@@ -63,7 +63,7 @@ def _driver(card: Device) -> SimpleNamespace:
         target = GPUTarget("cuda", int(card.arch.removeprefix("sm_")), 32)
     else:
         target = GPUTarget("hip", card.arch, 64)
-    properties = {"max_shared_mem": card.shared_memory, "multiprocessor_count": card.processors}
+    properties = {"max_shared_mem": card.shared_memory, "multiprocessor_count": card.sm_count}
     return SimpleNamespace(
         get_current_target=lambda: target,
         # Triton and `gpu` cache by index, so each card gets one that no real GPU has.

@@ -5,7 +5,7 @@ import math
 
 from torch import Tensor
 
-from ops_common.testing._recurrence import run_tokens
+from ops_common.testing._token_loop import run_tokens
 
 
 def _step(state: Tensor, v: Tensor, k: Tensor, a: Tensor, b: Tensor, gk: Tensor) -> Tensor:

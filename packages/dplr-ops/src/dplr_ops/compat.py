@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dplr_ops._ops.arguments import check_rows
 from dplr_ops._ops.chunk import chunk_rwkv7
-from ops_common._linear.operator import state_shape
+from ops_common._linear.problem import state_shape
 from ops_common._runtime.backends import Backend
 from ops_common._runtime.checks import (
     FLOAT,
@@ -56,7 +56,7 @@ def generalized_delta_rule(
     check_rows(rows, "B, H, T" if head_first else "B, T, H")
     if head_first:
         r, w, k, v, a, b = (x.transpose(1, 2) for x in rows.values())
-    shape = state_shape(k, v, None, v_first=True)
+    shape = state_shape(k, v, None, state_v_first=True)
     if isinstance(initial_state, Tensor) and list(initial_state.shape) == [1, *shape[1:]]:
         initial_state = initial_state.expand(shape)
     out, final = chunk_rwkv7(

@@ -72,7 +72,7 @@ class EvaCache:
         # Nothing reads the last window's summaries.
         summaries = (self._max_len - 1) // self._window * self._window // self._chunk
         rows = batch, heads, self._window + summaries + 1
-        with torch.inference_mode(False):  # or it could be updated only in that mode
+        with torch.inference_mode(False):  # otherwise it could be updated only in inference mode
             self._keys = torch.zeros(*rows, padded(key), dtype=dtype, device=device)
             self._values = self._keys.new_zeros(*rows, padded(value))
             self._positions = self._keys.new_zeros(batch, dtype=torch.int32)
@@ -127,7 +127,7 @@ class EvaCache:
         else:
             every = torch.arange(len(self._positions), device=chosen.device)
             self._positions.masked_fill_((every[:, None] == chosen).any(1), 0)
-        # A graph can repeat this at any time, with no word to the host.
+        # A CUDA graph may replay this at any time, without the host knowing.
         self._least = -math.inf if self._capturing() else min(self._least, 0)
 
     def reorder(self, indices: Sequence[int] | Tensor) -> None:

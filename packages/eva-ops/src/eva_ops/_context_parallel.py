@@ -1,7 +1,7 @@
 """What ranks exchange under context parallelism: summaries, and their gradients on the way back.
 
 Windows never cross shards. So a rank's queries need only the summaries of the ranks before it, and
-to know how far back its first document goes. Summaries travel as `[S, B, Hkv, D + Dv]`: with time
+to know how far back its first document goes. Summaries are sent as `[S, B, Hkv, D + Dv]`: with time
 first, the shards joined end to end are the whole row's.
 """
 
@@ -15,15 +15,15 @@ from ops_common._runtime.plans import opaque
 
 
 def keys_and_values(joined: Tensor, key: int) -> list[Tensor]:
-    """Two `[B, Hkv, S, …]` views of summaries as they travel."""
+    """Two `[B, Hkv, S, …]` views of the exchanged tensor."""
     rows = joined.permute(1, 2, 0, 3)
     return [rows.narrow(3, 0, key), rows.narrow(3, key, rows.shape[3] - key)]
 
 
-def _reach_back(group: Group, doc_ids: Tensor, bounds: Tensor) -> Tensor:
+def _reach_back(group: Group, doc_ids: Tensor, doc_bounds: Tensor) -> Tensor:
     """For each row, how many tokens of its first document are on earlier ranks."""
     ids, length = doc_ids.long(), doc_ids.shape[1]
-    last_run = torch.stack([ids[:, -1], length - bounds[:, -1, 0]])
+    last_run = torch.stack([ids[:, -1], length - doc_bounds[:, -1, 0]])
     theirs, tokens = all_gather(group, last_run)[: group.rank()].flip(0).unbind(1)
     tokens = tokens * (theirs == ids[:, 0])
     broken = tokens < length
@@ -31,13 +31,13 @@ def _reach_back(group: Group, doc_ids: Tensor, bounds: Tensor) -> Tensor:
 
 
 @opaque
-def share(name: str, pooled: list[Tensor], joined: Tensor, doc_ids: Any, bounds: Any) -> None:
-    """Gather all ranks' summaries, and give the first documents in `bounds` their true starts."""
+def share(name: str, pooled: list[Tensor], joined: Tensor, doc_ids: Any, doc_bounds: Any) -> None:
+    """Gather all ranks' summaries, and correct the first documents' starts in `doc_bounds`."""
     group = find_group(name)
     all_gather(group, torch.cat([x.permute(2, 0, 1, 3) for x in pooled], 3), joined)
-    if bounds is not None:
-        start = bounds[..., 0]
-        start -= (start == 0) * _reach_back(group, doc_ids, bounds)[:, None]
+    if doc_bounds is not None:
+        start = doc_bounds[..., 0]
+        start -= (start == 0) * _reach_back(group, doc_ids, doc_bounds)[:, None]
 
 
 @opaque

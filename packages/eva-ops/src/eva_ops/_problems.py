@@ -1,13 +1,13 @@
 """The checked arguments that a backend gets. All tensors are `[B, H, T, D]` unless noted.
 
-`bounds` tells both backends how a packed row is divided. It is int32 `[B, T, 3]`. For each token it
-holds the start and the stop of the token's document (or run of padding), and the origin that
-windows and chunks are counted from: 0 for `doc_ids`, the start for `cu_seqlens`, and −1 for
+`doc_bounds` tells both backends how a packed row is divided. It is int32 `[B, T, 3]`. For each
+token it holds the start and the stop of the token's document (or run of padding), and the origin
+that windows and chunks are counted from: 0 for `doc_ids`, the start for `cu_seqlens`, and −1 for
 padding. In one rank's shard, the last document stops one token past the end, since later ranks may
-read its last summaries. `_context_parallel` gives the first one a negative start.
+read its last summaries. `_context_parallel` gives the first document a negative start.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -20,16 +20,21 @@ class Pooling(NamedTuple):
     phi: Tensor
     hidden: Tensor | None
     """`[B, T]`: True leaves a token out."""
-    bounds: Tensor | None
+    doc_bounds: Tensor | None
     scale: float
     window: int
     chunk: int
 
 
-POOLING = (
-    "Tensor k, Tensor v, Tensor mu, Tensor phi, Tensor? hidden, Tensor? bounds, "
-    "float scale, SymInt window, SymInt chunk"
-)
+class Saved(NamedTuple):
+    """What the Triton pooling saves for its backward, all in float32."""
+
+    mean_k: Any
+    mean_v: Any
+    log_totals: Any
+    """`[B, H, summaries, 2]`: the log₂ normalisers of α and ω."""
+    logits: Any
+    """`[B, H, T, 2]`: the base-2 logits of α and ω."""
 
 
 class Aggregation(NamedTuple):
@@ -41,19 +46,13 @@ class Aggregation(NamedTuple):
     pooled_v: Tensor
     window_mask: Tensor | None
     chunk_mask: Tensor | None
-    bounds: Tensor | None
+    doc_bounds: Tensor | None
     """It never comes together with a mask."""
     scale: float
     window: int
     chunk: int
     earlier: int | None
     """In one rank's shard, how many of the summaries are those of the ranks before it."""
-
-
-AGGREGATION = (
-    "Tensor q, Tensor k, Tensor v, Tensor pooled_k, Tensor pooled_v, Tensor? window_mask, "
-    "Tensor? chunk_mask, Tensor? bounds, float scale, SymInt window, SymInt chunk, SymInt? earlier"
-)
 
 
 class Decoding(NamedTuple):

@@ -2,9 +2,9 @@
 
 The key size picks the entry, or for `wy_prepare` the larger head size. `resident` is the values
 that a scan's program holds, and `streamed` the columns that the other kernels take at a time.
-sm_90's 16-bit entries were tuned on an H100, mostly at size 128. The others only fit shared memory.
+sm_90's 16-bit entries were tuned on an H100, mostly at size 128. The rest only fit shared memory.
 
-Tiles do not shrink to fit small heads, so that the shapes tested on a GPU are all that there are.
+Tiles do not shrink for small heads, so that every tile shape can be tested on a GPU. That matters:
 Triton 3.6 compiled `represent` wrongly for an H100 at 32 columns and one stage, and 3.7.1 gives
 illegal accesses there in kernels like `gradients` at 32 columns and 4 warps (Triton issue 11366).
 """
@@ -26,7 +26,7 @@ def _stream(columns: int, warps: int, stages: int, descriptors: bool = False) ->
 
 _SCANS = "scan", "rescan", "map", "reverse_scan", "reverse_map"
 
-# float16 has the working type float32, which needs settings of its own and has no twins.
+# float16 has the working type float32, which needs settings of its own and has no Gluon twins.
 IN_FLOAT16 = {f"wy.{name}": "wy.float16_scan" for name in _SCANS}
 IN_FLOAT16["wy.gradients"] = "wy.float16_gradients"
 

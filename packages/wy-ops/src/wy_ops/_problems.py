@@ -1,15 +1,16 @@
-"""What the operators are given, and the sizes of what the Triton backend keeps for the backward."""
+"""The operators' arguments, and the sizes of what the Triton backend saves for the backward."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ops_common._linear.split import ChunkTable, allocate_cuts, allocate_table, plan_scan
+from ops_common._linear.split import allocate_chunk_table, allocate_splits, scan_shape
 from ops_common._runtime.dtypes import working_type
 
-# What A_log has beyond this is added to the softplus' argument instead, so that e^A_log is finite.
-# That changes nothing: either the softplus is an exponential there, or the state is wiped anyway.
+# A_log is capped here so that e^A_log stays finite, and the excess is added to softplus's argument.
+# The decay is the same: a very negative argument makes softplus an exponential, so the two forms
+# are equal, and any other argument wipes the state in both.
 LARGEST_A_LOG = 40.0
 
 
@@ -22,56 +23,47 @@ class DeltaRule(NamedTuple):
     g: Tensor | None
     beta: Tensor | None
     A_log: Tensor | None
-    """If given, `g` is raw."""
+    """If given, `g` is the gate's input and not yet the log decay."""
     dt_bias: Tensor | None
-    initial: Tensor | None
+    initial_state: Tensor | None
     cu_seqlens: Tensor | None
     scale: float
-    sigmoid: int
-    """`beta` is this many times its sigmoid, or itself for 0."""
-    l2norm: bool
-    v_first: bool
+    use_qk_l2norm_in_kernel: bool
+    use_beta_sigmoid_in_kernel: bool
+    allow_neg_eigval: bool
+    state_v_first: bool
 
     @property
-    def gates(self) -> tuple[Tensor | None, ...]:
-        return self.g, self.beta, self.A_log, self.dt_bias
+    def sigmoid_factor(self) -> int:
+        """β is this many times the sigmoid of `beta`. For 0 it is `beta` itself."""
+        return self.use_beta_sigmoid_in_kernel + self.allow_neg_eigval
 
-
-DELTA_RULE = (
-    "Tensor q, Tensor k, Tensor v, Tensor? g, Tensor? beta, Tensor? A_log, Tensor? dt_bias, "
-    "Tensor? initial, Tensor? cu_seqlens, float scale, int sigmoid, bool l2norm, bool v_first"
-)
 
 VECTORS = 8
 
 
 class Saved(NamedTuple):
-    """The Triton forward's work that the backward uses again."""
+    """What the Triton forward computes and the backward reads again."""
 
     vectors: Tensor
     """`[slots, HV, VECTORS, chunk]`: see `_kernels.vectors`."""
     matrices: Tensor
-    """`[slots, HV, 2 × chunk, chunk]`: T above P."""
-    carried: Tensor
-    maps: Tensor
-    """These two come from `allocate_cuts`."""
-    bounds: Tensor | None = None
-    offsets: Tensor | None = None
+    """`[slots, HV, 2 × chunk, chunk]`: the rows of T, then those of P."""
+    h_split: Tensor
+    transitions: Tensor
+    chunk_bounds: Tensor | None = None
+    cu_seqlens: Tensor | None = None
 
-    @property
-    def table(self) -> ChunkTable:
-        return ChunkTable(self.bounds, self.offsets)
-
-
-def allocate_saved(p: DeltaRule, training: bool, sharded: bool) -> Saved:
-    plan, heads = plan_scan(p.k, p.v), p.v.shape[2]
-    slots = plan.slots(p.cu_seqlens)
-    return Saved(
-        p.v.new_empty(slots, heads, VECTORS, plan.chunk, dtype=torch.float32),
-        p.v.new_empty(slots, heads, 2 * plan.chunk, plan.chunk, dtype=working_type(p.v.dtype)),
-        *allocate_cuts(p.k, p.v, sharded),
-        *allocate_table(p.cu_seqlens, p.v, plan.chunk),
-    )
+    @classmethod
+    def allocate(cls, p: DeltaRule, training: bool, sharded: bool) -> "Saved":
+        shape, heads = scan_shape(p.k, p.v), p.v.shape[2]
+        slots, chunk = shape.slots(p.cu_seqlens), shape.chunk
+        return cls(
+            p.v.new_empty(slots, heads, VECTORS, chunk, dtype=torch.float32),
+            p.v.new_empty(slots, heads, 2 * chunk, chunk, dtype=working_type(p.v.dtype)),
+            *allocate_splits(p.k, p.v, sharded),
+            *allocate_chunk_table(p.cu_seqlens, p.v, chunk),
+        )
 
 
 class Representation(NamedTuple):
@@ -82,6 +74,3 @@ class Representation(NamedTuple):
     beta: Tensor
     cu_seqlens: Tensor | None
     chunk: int
-
-
-REPRESENTATION = "Tensor k, Tensor v, Tensor beta, Tensor? cu_seqlens, SymInt chunk"

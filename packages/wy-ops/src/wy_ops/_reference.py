@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ops_common.testing._recurrence import run_tokens, spans, stack_rows
+from ops_common.testing._token_loop import run_tokens, spans, stack_rows
 
 
 def _per_value_head(x: Tensor, v: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ops_common._runtime.backends import Backend, choose_backend
 from ops_common._runtime.checks import FLOAT, check_flag, check_shape, check_type
 from ops_common._runtime.dtypes import accumulator
-from ops_common._runtime.varlen import own_offsets
+from ops_common._runtime.varlen import own_cu_seqlens
 from wy_ops._ops import operators
 from wy_ops._ops.arguments import check_chunk_size, check_kv
 
@@ -42,7 +42,7 @@ class _Call:
         )
         keys, values = self.rows("k", k, k.shape[3]), self.rows("v", v, v.shape[3])
         chosen, strength = choose_backend(backend, keys), self.gate("beta", beta)
-        self.common = chosen, keys, values, strength, own_offsets(offsets, keys), self.chunk
+        self.common = chosen, keys, values, strength, own_cu_seqlens(offsets, keys), self.chunk
 
     def _take(self, name: str, x: Any, dtype: torch.dtype, *width: int) -> Tensor:
         axes = ("B, H, T" if self.head_first else "B, T, H") + ", D" * len(width)

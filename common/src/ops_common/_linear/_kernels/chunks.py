@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import ASSERTING, pointer_operand
-from ops_common._kernels.tile import Value, assert_offsets, open_rows, store_tile
-from ops_common._linear.split import ChunkTable, slot_count
+from ops_common._kernels.tile import Value, load_cu_seqlens, open_rows, store_tile
+from ops_common._linear.split import slot_count
 from ops_common._runtime.sizes import cdiv
 
 _TABLE_BLOCK = 128
@@ -18,14 +18,14 @@ _TAIL_STRIPES = 8
 
 @triton.jit
 def last_start(
-    offsets: tl.tensor, sequences: tl.tensor, target: tl.tensor, CHUNK: tl.constexpr
+    cu_seqlens: tl.tensor, sequences: tl.tensor, target: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tensor:
-    """The last sequence that starts at or before a slot, or with no `CHUNK` a token."""
+    """The last sequence that starts at or before `target`: a slot, or with no `CHUNK` a token."""
     low = 0 * target
     remaining = sequences
     while remaining > 1:
         half = remaining // 2
-        start = tl.load(offsets + low + half)
+        start = tl.load(cu_seqlens + low + half)
         if CHUNK is not None:
             start = start // CHUNK + low + half
         low = tl.where(start <= target, low + half, low)
@@ -33,11 +33,11 @@ def last_start(
     return low
 
 
-@triton.jit(do_not_specialize=["offsets", "sequences", "slots", "length"])
+@triton.jit(do_not_specialize=["cu_seqlens", "sequences", "slots", "length"])
 def _chunk_table(
-    offsets: tl.tensor,
+    cu_seqlens: tl.tensor,
     copy: tl.tensor,
-    table: tl.tensor,
+    chunk_bounds: tl.tensor,
     sequences: tl.tensor,
     slots: tl.tensor,
     length: tl.tensor,
@@ -45,34 +45,36 @@ def _chunk_table(
     BLOCK: tl.constexpr,
 ) -> None:
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(copy + slot, assert_offsets(offsets, slot, sequences, length), mask=slot <= sequences)
-    sequence = last_start(offsets, sequences, slot, CHUNK)
-    first, end = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
+    tl.store(
+        copy + slot, load_cu_seqlens(cu_seqlens, slot, sequences, length), mask=slot <= sequences
+    )
+    sequence = last_start(cu_seqlens, sequences, slot, CHUNK)
+    first, end = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1)
     start = tl.maximum(first + (slot - first // CHUNK - sequence) * CHUNK, 0)
-    tl.store(table + 2 * slot, start, mask=slot < slots)
-    tl.store(table + 2 * slot + 1, tl.minimum(start + CHUNK, end), mask=slot < slots)
+    tl.store(chunk_bounds + 2 * slot, start, mask=slot < slots)
+    tl.store(chunk_bounds + 2 * slot + 1, tl.minimum(start + CHUNK, end), mask=slot < slots)
 
 
 @triton.jit
-def chunk_at(slot: tl.tensor, table: Value, length: tl.tensor, CHUNK: tl.constexpr) -> Value:
+def chunk_at(slot: tl.tensor, chunk_bounds: Value, length: tl.tensor, CHUNK: tl.constexpr) -> Value:
     """A slot's batch row, first token and end. An empty slot has `start >= stop`."""
-    if table is None:
+    if chunk_bounds is None:
         per_row = tl.cdiv(length, CHUNK)
         batch = slot // per_row
         start = slot % per_row * CHUNK
         stop = tl.minimum(start + CHUNK, length)
     else:
         batch = 0 * slot
-        start, stop = tl.load(table + 2 * slot), tl.load(table + 2 * slot + 1)
+        start, stop = tl.load(chunk_bounds + 2 * slot), tl.load(chunk_bounds + 2 * slot + 1)
     return batch, start, stop
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def _clear_tail(
-    outputs: Value, offsets: tl.tensor, sequences: tl.tensor, length: tl.tensor
+    outputs: Value, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor
 ) -> None:
     """Each output is a pointer operand and its number of heads."""
-    head, first = tl.program_id(0), tl.load(offsets + sequences) + 64 * tl.program_id(1)
+    head, first = tl.program_id(0), tl.load(cu_seqlens + sequences) + 64 * tl.program_id(1)
     for i in tl.static_range(len(outputs)):
         if head < outputs[i][1]:
             rows = open_rows(outputs[i][0], 0, head)
@@ -89,17 +91,17 @@ class Chunks(NamedTuple):
     length: int
     sequences: int
     slots: int
-    offsets: Tensor | None
-    table: Tensor | None
+    cu_seqlens: Tensor | None
+    chunk_bounds: Tensor | None
 
     @property
     def arguments(self) -> dict[str, Any]:
         """What a kernel needs for `chunk_at`."""
-        return {"table": self.table, "length": self.length, "CHUNK": self.size}
+        return {"chunk_bounds": self.chunk_bounds, "length": self.length, "CHUNK": self.size}
 
     def clear_tail(self, *outputs: Tensor | None) -> None:
         """Zero the rows past the last offset, in aligned `[1, H, T, D]` or dense `[1, T, H]`."""
-        if self.offsets is None:
+        if self.cu_seqlens is None:
             return
         operands = tuple(
             (pointer_operand(x), x.shape[1])
@@ -109,24 +111,24 @@ class Chunks(NamedTuple):
             if x is not None
         )
         grid = max(heads for _, heads in operands), _TAIL_STRIPES
-        launch(_clear_tail, grid, operands, self.offsets, self.sequences, self.length)
+        launch(_clear_tail, grid, operands, self.cu_seqlens, self.sequences, self.length)
 
 
-def fill_table(cu_seqlens: Tensor | None, table: ChunkTable, length: int, size: int) -> None:
-    """One launch checks the caller's offsets, copies them, and finds each slot's tokens."""
-    if cu_seqlens is not None and table.bounds is not None:
-        sequences, slots = cu_seqlens.shape[0] - 1, table.bounds.shape[0]
+def fill_chunk_table(cu_seqlens: Tensor | None, table: Any, length: int, size: int) -> None:
+    """One launch checks `cu_seqlens` and fills `table`, which has a `ChunkTable`'s fields."""
+    if cu_seqlens is not None and table.chunk_bounds is not None:
+        sequences, slots = cu_seqlens.shape[0] - 1, table.chunk_bounds.shape[0]
         launch(
             _chunk_table,
             (cdiv(slots + 1, _TABLE_BLOCK),),
-            *(cu_seqlens.contiguous(), table.offsets, table.bounds),
+            *(cu_seqlens.contiguous(), table.cu_seqlens, table.chunk_bounds),
             *(sequences, slots, length, size, _TABLE_BLOCK),
             **ASSERTING,
         )
 
 
-def find_chunks(batch: int, length: int, size: int, table: ChunkTable) -> Chunks:
+def find_chunks(batch: int, length: int, size: int, table: Any) -> Chunks:
     """A packed row holds at least one sequence."""
-    packed = None if table.offsets is None else table.offsets.shape[0] - 1
+    packed = None if table.cu_seqlens is None else table.cu_seqlens.shape[0] - 1
     slots, sequences = slot_count(batch, length, packed, size), batch if packed is None else packed
-    return Chunks(size, batch, length, sequences, slots, table.offsets, table.bounds)
+    return Chunks(size, batch, length, sequences, slots, table.cu_seqlens, table.chunk_bounds)

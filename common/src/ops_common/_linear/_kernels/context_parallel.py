@@ -1,7 +1,8 @@
 """The kernels on either side of the ranks' exchange, between steps 1 and 2 of `segments`.
 
-A rank's message is `[B, H, V + K, K]`: N above M, which is what its segments make of a zero state
-above the identity. The receiver multiplies by M on the right in both directions.
+A rank's message is its shard's transition, as `[B, H, V + K, K]` with N above M. It gets that by
+applying its segments to a zero state stacked on the identity. In both directions, the receiver
+multiplies by M on the right.
 """
 
 import triton
@@ -13,11 +14,12 @@ from ops_common._kernels.operands import pointer_operand
 from ops_common._kernels.tile import Rows, Value, load_tile, open_rows, store_tile
 from ops_common._linear._kernels.segments import (
     SIZES,
-    Cuts,
-    add_mapped,
-    map_settings,
+    Packing,
+    SplitPoints,
+    apply_transition,
     ranks_crossed,
     segment_at,
+    transition_settings,
 )
 from ops_common._linear.context_parallel import ContextParallel
 from ops_common._runtime.distributed import all_gather, find_group
@@ -34,17 +36,16 @@ def _replace(target: Rows, row: tl.tensor, state: tl.tensor) -> None:
 
 @triton.jit(do_not_specialize=[*SIZES, "height"])
 def _compose(
-    carried: Value,
-    maps: Value,
+    h_split: Value,
+    transitions: Value,
     message: Value,
     height: tl.tensor,
-    offsets: Value,
-    bounds: tl.tensor,
+    packing: Packing,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
-    uncut: tl.tensor,
-    cuts: tl.tensor,
+    max_unsplit: tl.tensor,
+    splits: tl.tensor,
     heads: tl.tensor,
     CHUNK: tl.constexpr,
     K: tl.constexpr,
@@ -53,42 +54,52 @@ def _compose(
     REVERSE: tl.constexpr,
 ) -> None:
     batch, head, row = tl.program_id(0) // heads, tl.program_id(0) % heads, 16 * tl.program_id(1)
-    index = batch + (cuts * sequences if offsets is None else cuts)
+    index = batch + (splits * sequences if packing.cu_seqlens is None else splits)
     end = segment_at(
-        index, offsets, bounds, length, sequences, span, uncut, cuts, CHUNK, not REVERSE, REVERSE
+        index,
+        packing,
+        length,
+        sequences,
+        span,
+        max_unsplit,
+        splits,
+        CHUNK,
+        not REVERSE,
+        REVERSE,
     )
     target = open_rows(message, batch, head)
     identity = row - height + tl.arange(0, 16)[:, None] == tl.arange(0, K)[None, :]
     _replace(target, row, identity.to(tl.float32))
     if ~end.exists:
         return
-    before, after = ranks_crossed(offsets, bounds, end.sequence, length)
+    before, after = ranks_crossed(packing, end.sequence, length)
     mapped = end.later if REVERSE else end.earlier
     count = mapped + tl.where((after if REVERSE else before) > 0, 0, 1)
     for step in tl.range(count, num_stages=1):
         away = count - 1 - step
-        opening = end.opening + (away if REVERSE else -away)
-        cut = tl.where((step if REVERSE else away) == 0, end.closing, opening + 1)
-        state = load_tile(open_rows(carried, opening if REVERSE else cut, head), row, height, 16, K)
+        start_point = end.start_point + (away if REVERSE else -away)
+        end_point = tl.where((step if REVERSE else away) == 0, end.last_point, start_point + 1)
+        state = load_tile(
+            open_rows(h_split, start_point if REVERSE else end_point, head), row, height, 16, K
+        )
         if away < mapped:
-            matrix = open_rows(maps, cut, head)
-            state = add_mapped(state, target, row, matrix, INNER, PRECISION, REVERSE)
+            matrix = open_rows(transitions, end_point, head)
+            state = apply_transition(state, target, row, matrix, INNER, PRECISION, REVERSE)
         _replace(target, row, state)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "height", "rank"])
 def _enter(
-    carried: Value,
+    h_split: Value,
     messages: Value,
     rank: tl.tensor,
     height: tl.tensor,
-    offsets: Value,
-    bounds: tl.tensor,
+    packing: Packing,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
-    uncut: tl.tensor,
-    cuts: tl.tensor,
+    max_unsplit: tl.tensor,
+    splits: tl.tensor,
     heads: tl.tensor,
     CHUNK: tl.constexpr,
     K: tl.constexpr,
@@ -97,14 +108,23 @@ def _enter(
     REVERSE: tl.constexpr,
 ) -> None:
     batch, head, row = tl.program_id(0) // heads, tl.program_id(0) % heads, 16 * tl.program_id(1)
-    index = batch + (cuts * sequences if offsets is None else cuts)
+    index = batch + (splits * sequences if packing.cu_seqlens is None else splits)
     start = segment_at(
-        index, offsets, bounds, length, sequences, span, uncut, cuts, CHUNK, REVERSE, not REVERSE
+        index,
+        packing,
+        length,
+        sequences,
+        span,
+        max_unsplit,
+        splits,
+        CHUNK,
+        REVERSE,
+        not REVERSE,
     )
     if ~start.exists:
         return
-    target = open_rows(carried, start.cut if REVERSE else start.opening, head)
-    before, after = ranks_crossed(offsets, bounds, start.sequence, length)
+    target = open_rows(h_split, start.end_point if REVERSE else start.start_point, head)
+    before, after = ranks_crossed(packing, start.sequence, length)
     count = after if REVERSE else before
     for step in tl.range(count, num_stages=1):
         other = rank + (count - step if REVERSE else step - count)
@@ -112,7 +132,7 @@ def _enter(
         state = load_tile(message, row, height, 16, K)
         if step > 0:
             matrix = Rows(message.base + height * message.stride, message.stride, message.width)
-            state = add_mapped(state, target, row, matrix, INNER, PRECISION, False)
+            state = apply_transition(state, target, row, matrix, INNER, PRECISION, False)
         _replace(target, row, state)
 
 
@@ -121,14 +141,21 @@ def _gather(group: str, own: Tensor, everyones: Tensor) -> None:
     all_gather(find_group(group), own, everyones)
 
 
-def exchange(cp: ContextParallel, cuts: Cuts, carried: Tensor, maps: Tensor, reverse: bool) -> None:
-    """Put the state from other ranks in `carried`, at the cut where the scan enters the shard."""
-    shard, batch, (_, heads, value, key) = cp.shard, cp.batch, carried.shape
-    own = carried.new_empty(batch, heads, value + key, key)
-    everyones = carried.new_empty(shard.ranks * batch, heads, value + key, key)
-    common = {"height": value, **cuts.arguments(heads), **map_settings(key), "REVERSE": reverse}
-    operands = map(pointer_operand, (carried, maps, own))
+def exchange(
+    cp: ContextParallel, splits: SplitPoints, h_split: Tensor, transitions: Tensor, reverse: bool
+) -> None:
+    """Put the state from other ranks in `h_split`, where the scan enters the shard."""
+    shard, batch, (_, heads, value, key) = cp.shard, cp.batch, h_split.shape
+    own = h_split.new_empty(batch, heads, value + key, key)
+    everyones = h_split.new_empty(shard.ranks * batch, heads, value + key, key)
+    common = {
+        "height": value,
+        **splits.arguments(heads),
+        **transition_settings(key),
+        "REVERSE": reverse,
+    }
+    operands = map(pointer_operand, (h_split, transitions, own))
     launch(_compose, (batch * heads, cdiv(value + key, 16)), *operands, **common)
     _gather(shard.group, own, everyones)
-    operands = map(pointer_operand, (carried, everyones))
+    operands = map(pointer_operand, (h_split, everyones))
     launch(_enter, (batch * heads, cdiv(value, 16)), *operands, shard.rank, **common)

@@ -1,9 +1,9 @@
 """The recurrent ops' one kernel: load a state, take in each token, and store the state.
 
 A program holds some values of one head's state, as `[values, K]` in float32. The rule is a
-function `ADVANCE(state, token, OPTIONS)`, which gives Sᵀq and the new state. `token` has the
-problem's tensors there, in float32: vectors, gates as numbers, and 0 for None.
-They are read in place, whatever their strides and types. `pools` says what padding and faults are.
+function `ADVANCE(state, token, OPTIONS)`, which returns Sᵀq and the new state. `token` holds the
+problem's inputs at one token, in float32: a vector or a scalar each, and 0 for an absent one. They
+are read in place, whatever their strides and types. `pools` defines padding and faulty sequences.
 """
 
 from typing import Any
@@ -16,14 +16,20 @@ from torch import Tensor
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import ASSERTING
 from ops_common._kernels.tile import Value
-from ops_common._linear._kernels.call import values_first
-from ops_common._linear._kernels.state_io import load_state, state_operand, store_state
+from ops_common._linear._kernels.state_io import (
+    load_state,
+    state_operand,
+    store_state,
+    values_first,
+)
+from ops_common._linear.pools import PoolIndices
+from ops_common._linear.problem import inputs
 from ops_common._runtime.configs import Config
 from ops_common._runtime.sizes import block_width, cdiv
 
 _LARGE = tl.constexpr(2**32)
-# Up to this many sequences, each program compares its slots with the others' itself. With more,
-# that would cost over a launch, so a launch before it compares them once for each sequence.
+# With up to this many sequences, each program checks for itself that no other sequence uses its
+# slots. With more, a separate launch that checks once for each sequence is cheaper.
 _FEW = 16
 
 
@@ -66,18 +72,18 @@ def _read(x: Value, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decayed(state: tl.tensor, g: tl.tensor) -> tl.tensor:
-    """e^g S. Near 1 the factor would round the same way at every token, so its change is added."""
+    """e^g S. An e^g near 1 would round the same way at every token, so S + (e^g − 1) S is used."""
     weak = tl.abs(g) < 0.05
     change = tl.where(weak, g * (1 + g * (1 / 2 + g * (1 / 6 + g * (1 / 24 + g / 120)))), 0.0)
     return state * tl.where(weak, 1.0, tl.exp(g)) + state * change
 
 
 @triton.jit
-def _span(offsets: Value, sequence: tl.tensor, sequences: tl.tensor, length: tl.tensor) -> Value:
+def _span(cu_seqlens: Value, sequence: tl.tensor, sequences: tl.tensor, length: tl.tensor) -> Value:
     """A packed sequence's tokens. One more sequence stands for the rows past the last offset."""
-    entry = offsets[0] + sequence * _stride(offsets, 0)
+    entry = cu_seqlens[0] + sequence * _stride(cu_seqlens, 0)
     start = tl.load(entry)
-    stop = tl.load(entry + _stride(offsets, 0), mask=sequence < sequences, other=length)
+    stop = tl.load(entry + _stride(cu_seqlens, 0), mask=sequence < sequences, other=length)
     tl.device_assert(
         (start <= stop) & ((sequence > 0) | (start == 0)),
         "cu_seqlens must start at 0, never decrease and end within the length",
@@ -87,27 +93,34 @@ def _span(offsets: Value, sequence: tl.tensor, sequences: tl.tensor, length: tl.
 
 
 @triton.jit
-def _slot(indices: Value, sequence: tl.tensor, column: Value, real: tl.tensor) -> tl.tensor:
-    entry = indices[0] + sequence * _stride(indices, 0)
-    if len(indices) == 3:
-        entry += column * _stride(indices, 1)
+def _slot(state_indices: Value, sequence: tl.tensor, column: Value, real: tl.tensor) -> tl.tensor:
+    entry = state_indices[0] + sequence * _stride(state_indices, 0)
+    if len(state_indices) == 3:
+        entry += column * _stride(state_indices, 1)
     return tl.load(entry, mask=real, other=-1)
 
 
 @triton.jit
-def _column(accepted: Value, sequence: tl.tensor, real: tl.tensor) -> Value:
-    """The column of `indices` that a sequence starts from. A faulty one's may be out of range."""
+def _column(num_accepted_tokens: Value, sequence: tl.tensor, real: tl.tensor) -> Value:
+    """The column of `state_indices` that a sequence starts from, not checked for range."""
     column = 0
-    if accepted is not None:
-        column = tl.load(accepted[0] + sequence * _stride(accepted, 0), mask=real, other=1) - 1
+    if num_accepted_tokens is not None:
+        column = (
+            tl.load(
+                num_accepted_tokens[0] + sequence * _stride(num_accepted_tokens, 0),
+                mask=real,
+                other=1,
+            )
+            - 1
+        )
     return column
 
 
 @triton.jit
 def _shares_a_slot(
-    indices: Value,
-    accepted: Value,
-    offsets: Value,
+    state_indices: Value,
+    num_accepted_tokens: Value,
+    cu_seqlens: Value,
     sequence: tl.tensor,
     sequences: tl.tensor,
     depth: tl.tensor,
@@ -118,39 +131,45 @@ def _shares_a_slot(
     for first in range(0, sequences, BLOCK):
         others = first + tl.arange(0, BLOCK)
         real = (others < sequences) & (others != sequence)
-        if offsets is not None:
-            entry = offsets[0] + others * _stride(offsets, 0)
-            real &= tl.load(entry, real, 0) < tl.load(entry + _stride(offsets, 0), real, 0)
-        if len(indices) == 2:
-            shared |= _slot(indices, others, 0, real) == _slot(indices, sequence, 0, exists)
+        if cu_seqlens is not None:
+            entry = cu_seqlens[0] + others * _stride(cu_seqlens, 0)
+            real &= tl.load(entry, real, 0) < tl.load(entry + _stride(cu_seqlens, 0), real, 0)
+        if len(state_indices) == 2:
+            shared |= _slot(state_indices, others, 0, real) == _slot(
+                state_indices, sequence, 0, exists
+            )
         else:
-            start = tl.minimum(tl.maximum(_column(accepted, others, real), 0), depth - 1)
-            real &= _slot(indices, others, start, real) >= 0
+            start = tl.minimum(tl.maximum(_column(num_accepted_tokens, others, real), 0), depth - 1)
+            real &= _slot(state_indices, others, start, real) >= 0
             for column in range(depth):
-                theirs = _slot(indices, others, column, real)
+                theirs = _slot(state_indices, others, column, real)
                 for own in range(depth):
-                    shared |= (theirs >= 0) & (theirs == _slot(indices, sequence, own, exists))
+                    shared |= (theirs >= 0) & (
+                        theirs == _slot(state_indices, sequence, own, exists)
+                    )
     return tl.max(shared.to(tl.int32)) > 0
 
 
 @triton.jit(do_not_specialize=["sequences", "depth"])
 def _find_shared_slots(
     shared: tl.tensor,
-    offsets: Value,
-    indices: Value,
-    accepted: Value,
+    cu_seqlens: Value,
+    state_indices: Value,
+    num_accepted_tokens: Value,
     sequences: tl.tensor,
     depth: tl.tensor,
 ) -> None:
     sequence = tl.program_id(0)
-    found = _shares_a_slot(indices, accepted, offsets, sequence, sequences, depth, 256)
+    found = _shares_a_slot(
+        state_indices, num_accepted_tokens, cu_seqlens, sequence, sequences, depth, 256
+    )
     tl.store(shared + sequence, found.to(tl.int32))
 
 
 @triton.jit
 def _request(
-    indices: Value,
-    accepted: Value,
+    state_indices: Value,
+    num_accepted_tokens: Value,
     sequence: tl.tensor,
     real: tl.tensor,
     count: tl.tensor,
@@ -158,13 +177,13 @@ def _request(
     depth: tl.tensor,
 ) -> Value:
     """The slot that a sequence starts from, and whether the sequence is faulty."""
-    column = _column(accepted, sequence, real)
-    source = _slot(indices, sequence, tl.minimum(tl.maximum(column, 0), depth - 1), real)
+    column = _column(num_accepted_tokens, sequence, real)
+    source = _slot(state_indices, sequence, tl.minimum(tl.maximum(column, 0), depth - 1), real)
     faulty = source >= slots
-    if len(indices) == 3:
+    if len(state_indices) == 3:
         faulty |= (column < 0) | (column >= depth) | (count > depth)
         for other in range(depth):
-            faulty |= _slot(indices, sequence, other, real) >= slots
+            faulty |= _slot(state_indices, sequence, other, real) >= slots
     return source, faulty & (source >= 0)
 
 
@@ -180,11 +199,11 @@ def _far_apart(states: Value) -> Value:
 def _fused_recurrent(
     tokens: Value,
     out: tl.tensor,
-    initial: Value,
-    final: Value,
-    offsets: Value,
-    indices: Value,
-    accepted: Value,
+    h_in: Value,
+    h_out: Value,
+    cu_seqlens: Value,
+    state_indices: Value,
+    num_accepted_tokens: Value,
     shared: Value,
     scale: tl.float32,
     length: tl.tensor,
@@ -209,17 +228,21 @@ def _fused_recurrent(
     inside = values < VALUE
 
     batch, start, stop, live = sequence, 0, length, sequence < sequences
-    if offsets is not None:
+    if cu_seqlens is not None:
         batch = sequence * 0
-        start, stop = _span(offsets, sequence, sequences, length)
+        start, stop = _span(cu_seqlens, sequence, sequences, length)
     source, filler = sequence, 0.0
-    if indices is not None:
-        # First, so that its loads wait for memory together with that of the sequence's own slot.
+    if state_indices is not None:
+        # This comes first, so that its loads overlap with the load of the sequence's own slot.
         if shared is None:
-            clash = _shares_a_slot(indices, accepted, offsets, sequence, sequences, depth, FEW)
+            clash = _shares_a_slot(
+                state_indices, num_accepted_tokens, cu_seqlens, sequence, sequences, depth, FEW
+            )
         else:
             clash = tl.load(shared + sequence, mask=live, other=0) != 0
-        source, faulty = _request(indices, accepted, sequence, live, stop - start, slots, depth)
+        source, faulty = _request(
+            state_indices, num_accepted_tokens, sequence, live, stop - start, slots, depth
+        )
         faulty |= clash & (source >= 0)
         live = (source >= 0) & ~faulty & (start < stop)
         filler = tl.where(faulty, float("nan"), 0.0)
@@ -227,10 +250,10 @@ def _fused_recurrent(
     per_token = heads.to(tl.int64) * VALUE
 
     if live:
-        if initial is None:
+        if h_in is None:
             state = tl.zeros([ROWS, K], tl.float32)
         else:
-            state = load_state(_far_apart(initial), source, head, row, ROWS, K)
+            state = load_state(_far_apart(h_in), source, head, row, ROWS, K)
         opened: Value = (
             _open(tokens[0], batch, head // group, keys, KEY),
             _open(tokens[1], batch, head // group, keys, KEY),
@@ -242,11 +265,11 @@ def _fused_recurrent(
             read, state = ADVANCE(state, [_read(x, token) for x in opened], OPTIONS)
             tl.store(out + token * per_token, read * scale, mask=inside)
             if EVERY_TOKEN:
-                target = _slot(indices, sequence, token - start, live)
+                target = _slot(state_indices, sequence, token - start, live)
                 if target >= 0:
-                    store_state(_far_apart(final), target, head, row, state)
-        if final is not None and not EVERY_TOKEN:
-            store_state(_far_apart(final), source, head, row, state)
+                    store_state(_far_apart(h_out), target, head, row, state)
+        if h_out is not None and not EVERY_TOKEN:
+            store_state(_far_apart(h_out), source, head, row, state)
     else:
         for token in range(start, stop):
             tl.store(out + token * per_token, filler, mask=inside)
@@ -255,32 +278,30 @@ def _fused_recurrent(
 def fused_recurrent(
     p: Any,
     out: Tensor,
-    final: Tensor | None,
-    indices: Tensor | None,
-    accepted: Tensor | None,
+    final_state: Tensor | None,
+    indices: PoolIndices,
     config: Config,
     advance: Any,
     options: Any,
 ) -> None:
-    """Launch it for a problem of `FusedRecurrent`. `options` is a constant for `advance`."""
-    batch, length, heads, value = p.v.shape
+    """Launch the kernel. `options` is a constant for `advance`."""
+    (batch, length, heads, value), state_indices = p.v.shape, indices.state_indices
     key, packed = p.k.shape[3], p.cu_seqlens is not None
     sequences = p.cu_seqlens.shape[0] - 1 if packed else batch
-    every_token = indices is not None and indices.dim() == 2
-    tokens = p[: p._fields.index("initial")]
-    states = p.initial, final if indices is None else p.initial
-    requests = tuple(map(_strided, (p.cu_seqlens, indices, accepted)))
-    depth = indices.shape[1] if indices is not None and every_token else 1
+    every_token = state_indices is not None and state_indices.dim() == 2
+    states = p.initial_state, final_state if state_indices is None else p.initial_state
+    requests = tuple(map(_strided, (p.cu_seqlens, *indices)))
+    depth = state_indices.shape[1] if state_indices is not None and every_token else 1
     shared = None
-    if indices is not None and sequences > _FEW:
+    if state_indices is not None and sequences > _FEW:
         shared = out.new_empty(sequences, dtype=torch.int32)
         launch(_find_shared_slots, (sequences,), shared, *requests, sequences, depth, num_warps=1)
     launch(
         _fused_recurrent,
         ((sequences + packed) * heads * cdiv(value, config.resident),),
-        tuple(_strided(x) or () for x in tokens),
+        tuple(_strided(x) or () for x in inputs(p).values()),
         out,
-        *(state_operand(values_first(x, p.v_first)) for x in states),
+        *(state_operand(values_first(x, p.state_v_first)) for x in states),
         *requests,
         shared,
         p.scale,
@@ -288,7 +309,7 @@ def fused_recurrent(
         sequences=sequences,
         heads=heads,
         group=heads // max(p.k.shape[2], 1),
-        slots=0 if indices is None else p.initial.shape[0],
+        slots=0 if state_indices is None else p.initial_state.shape[0],
         depth=depth,
         KEY=key,
         VALUE=value,

@@ -1,15 +1,15 @@
-"""Scanning the segments of a long sequence side by side. `split` says where the cuts are.
+"""Scanning the segments of a long sequence in parallel. `split` says where the split points are.
 
-A segment acts on the state as S ↦ MS + N, which gives an exact method in three steps:
+A segment acts on the state as a transition S ↦ MS + N, which gives an exact method in three steps:
 
-1. Scan each segment from zero to get N, and from the identity with no values to get M.
-2. Chain the maps, to get the true state at every cut.
-3. Scan each segment from its true state.
+1. The first pass scans each segment from zero to get N, and from the identity with zero values to
+   get M.
+2. `_chain` applies the transitions in turn, to get the true state at every split point.
+3. The second pass scans each segment from its true state.
 
-A first segment starts from the initial state and so needs no M, and a last one needs no step 1.
-Gradients of states flow back through the same M, transposed. All states here are held as `[V, K]`.
-
-In one rank's shard, `ContextParallel.bounds` say which sequences have segments on other ranks.
+A sequence's first segment starts from the initial state and so needs no M, and its last one needs
+no first pass. The states' gradients flow back through the same M, transposed. All states here are
+held as `[V, K]`.
 """
 
 import math
@@ -27,7 +27,16 @@ from ops_common._linear.split import Split
 from ops_common._runtime.sizes import block_width, cdiv
 
 # The parameters that a kernel with segments must not specialise on.
-SIZES = ["length", "sequences", "span", "uncut", "cuts", "heads"]
+SIZES = ["length", "sequences", "span", "max_unsplit", "splits", "heads"]
+
+
+class Packing(NamedTuple):
+    """Where the sequences are. `ContextParallel` describes the second field."""
+
+    cu_seqlens: Value
+    """None for a plain batch."""
+    global_cu_seqlens: Value
+    """None without context parallelism."""
 
 
 class Segment(NamedTuple):
@@ -37,26 +46,25 @@ class Segment(NamedTuple):
     start: tl.tensor
     stop: tl.tensor
     slot: tl.tensor
-    """That of its first chunk."""
+    """The slot of its first chunk."""
     earlier: tl.tensor
     """How many of the sequence's segments come before it. Those on other ranks count as one."""
     later: tl.tensor
-    cut: tl.tensor
-    """The number of the cut at its end."""
-    opening: tl.tensor
-    """That of the cut at its start."""
-    closing: tl.tensor
-    """That of the sequence's last cut."""
+    end_point: tl.tensor
+    """The number of the split point at its end."""
+    start_point: tl.tensor
+    """The number of the one at its start."""
+    last_point: tl.tensor
+    """The number of the sequence's last one."""
 
 
 @triton.jit
-def ranks_crossed(
-    offsets: Value, bounds: tl.tensor, sequence: tl.tensor, length: tl.tensor
-) -> Value:
+def ranks_crossed(packing: Packing, sequence: tl.tensor, length: tl.tensor) -> Value:
     """How many earlier and later ranks have tokens of a sequence, if this one has any."""
-    if offsets is not None:
-        bounds += sequence
-    first, end = tl.load(bounds), tl.load(bounds + 1)
+    entry = packing.global_cu_seqlens
+    if packing.cu_seqlens is not None:
+        entry += sequence
+    first, end = tl.load(entry), tl.load(entry + 1)
     here = (first < length) & (end > 0)
     before, after = tl.cdiv(tl.maximum(-first, 0), length), tl.maximum(end - 1, 0) // length
     return tl.where(here, before, 0), tl.where(here, after, 0)
@@ -65,65 +73,76 @@ def ranks_crossed(
 @triton.jit
 def segment_at(
     index: tl.tensor,
-    offsets: Value,
-    bounds: Value,
+    packing: Packing,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
-    uncut: tl.tensor,
-    cuts: tl.tensor,
+    max_unsplit: tl.tensor,
+    splits: tl.tensor,
     CHUNK: tl.constexpr,
-    BEFORE_CUT: tl.constexpr = False,
-    AFTER_CUT: tl.constexpr = False,
+    BEFORE_SPLIT: tl.constexpr = False,
+    AFTER_SPLIT: tl.constexpr = False,
 ) -> Segment:
-    """The first indices give the segment after each cut; the rest, each sequence's first one.
+    """The segment that a program takes.
 
-    With either flag, only segments beside a cut are wanted. The rest of the indices, one for each
-    row of a shard, then give the one beside its end or its start.
+    The first indices give the segment after each split point, and the rest give each sequence's
+    first segment. The first pass takes only segments `BEFORE_SPLIT` or, in reverse, `AFTER_SPLIT`.
+    The rest of its indices, one for each row of a shard, give the segment at the shard's edge.
     """
-    total = cuts * sequences if offsets is None else cuts
-    at_cut = index < total
-    mark = tl.where(at_cut, (index % tl.maximum(cuts, 1) + 1) * span, 0)
-    if offsets is None:
-        sequence = tl.where(at_cut, index // tl.maximum(cuts, 1), index - total)
+    cu_seqlens, global_cu_seqlens = packing.cu_seqlens, packing.global_cu_seqlens
+    total = splits * sequences if cu_seqlens is None else splits
+    at_split = index < total
+    mark = tl.where(at_split, (index % tl.maximum(splits, 1) + 1) * span, 0)
+    if cu_seqlens is None:
+        sequence = tl.where(at_split, index // tl.maximum(splits, 1), index - total)
         batch, first, end = sequence, 0 * index, length
         slot = batch * tl.cdiv(length, CHUNK)
     else:
         sequence = index - total
-        if bounds is not None and (BEFORE_CUT or AFTER_CUT):
-            edge = 0 * index + (length - 1 if BEFORE_CUT else 0)
-            sequence = last_start(bounds, sequences, edge, None)
-        if at_cut:
-            sequence = last_start(offsets, sequences, mark - 1, None)
+        if global_cu_seqlens is not None and (BEFORE_SPLIT or AFTER_SPLIT):
+            edge = 0 * index + (length - 1 if BEFORE_SPLIT else 0)
+            sequence = last_start(global_cu_seqlens, sequences, edge, None)
+        if at_split:
+            sequence = last_start(cu_seqlens, sequences, mark - 1, None)
         batch = 0 * index
-        first, end = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
+        first, end = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1)
         slot = first // CHUNK + sequence
-    count = tl.where(end - first > uncut, tl.cdiv(end - first, span), 1)
-    earlier = tl.where(at_cut, tl.cdiv(tl.maximum(mark - first, 1), span), 0)
+    count = tl.where(end - first > max_unsplit, tl.cdiv(end - first, span), 1)
+    earlier = tl.where(at_split, tl.cdiv(tl.maximum(mark - first, 1), span), 0)
     exists = earlier < count
-    if BEFORE_CUT:
-        earlier = tl.where(at_cut, earlier, count) - 1
+    if BEFORE_SPLIT:
+        earlier = tl.where(at_split, earlier, count) - 1
     later = count - 1 - earlier
     start = first + earlier * span
     stop = tl.where(later > 0, start + span, end)
     slot += earlier * (span // CHUNK)
-    cut = batch * cuts + start // span
-    opening, closing = cut - 1, cut + later - 1
-    if bounds is not None:
-        before, after = ranks_crossed(offsets, bounds, sequence, length)
-        opening = batch * (cuts + 2) + start // span
-        closing = tl.where(after > 0, batch * (cuts + 2) + cuts + 1, opening + later)
-        cut = tl.where(later > 0, opening + 1, closing)
+    end_point = batch * splits + start // span
+    start_point, last_point = end_point - 1, end_point + later - 1
+    if global_cu_seqlens is not None:
+        before, after = ranks_crossed(packing, sequence, length)
+        start_point = batch * (splits + 2) + start // span
+        last_point = tl.where(after > 0, batch * (splits + 2) + splits + 1, start_point + later)
+        end_point = tl.where(later > 0, start_point + 1, last_point)
         earlier, later = earlier + tl.minimum(before, 1), later + tl.minimum(after, 1)
-        if BEFORE_CUT or AFTER_CUT:
-            exists &= (later if BEFORE_CUT else earlier) > 0
+        if BEFORE_SPLIT or AFTER_SPLIT:
+            exists &= (later if BEFORE_SPLIT else earlier) > 0
     return Segment(
-        exists, batch, sequence, start, stop, slot, earlier, later, cut, opening, closing
+        exists,
+        batch,
+        sequence,
+        start,
+        stop,
+        slot,
+        earlier,
+        later,
+        end_point,
+        start_point,
+        last_point,
     )
 
 
 @triton.jit
-def add_mapped(
+def apply_transition(
     state: tl.tensor,
     source: Rows,
     row: tl.tensor,
@@ -144,8 +163,8 @@ def add_mapped(
     return state
 
 
-def map_settings(key: int) -> dict[str, Any]:
-    """For a kernel that calls `add_mapped`."""
+def transition_settings(key: int) -> dict[str, Any]:
+    """For a kernel that calls `apply_transition`."""
     width = block_width(key)
     return {
         "K": width,
@@ -157,15 +176,14 @@ def map_settings(key: int) -> dict[str, Any]:
 
 @triton.jit(do_not_specialize=SIZES)
 def _chain(
-    carried: Value,
-    maps: Value,
-    offsets: Value,
-    bounds: Value,
+    h_split: Value,
+    transitions: Value,
+    packing: Packing,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
-    uncut: tl.tensor,
-    cuts: tl.tensor,
+    max_unsplit: tl.tensor,
+    splits: tl.tensor,
     heads: tl.tensor,
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -176,55 +194,55 @@ def _chain(
 ) -> None:
     head, row = tl.program_id(0) % heads, ROWS * tl.program_id(1)
     second = segment_at(
-        tl.program_id(0) // heads, offsets, bounds, length, sequences, span, uncut, cuts, CHUNK,
-        AFTER_CUT=True,
+        tl.program_id(0) // heads, packing, length, sequences, span, max_unsplit, splits, CHUNK,
+        AFTER_SPLIT=True,
     )  # fmt: skip
     if ~second.exists | (second.earlier != 1):
         return
     for step in tl.range(second.later, num_stages=1):
         index = second.later - 1 - step if REVERSE else step
-        opening = second.opening + index
-        cut = tl.where(index < second.later - 1, opening + 1, second.closing)
-        source = open_rows(carried, cut if REVERSE else opening, head)
-        target = open_rows(carried, opening if REVERSE else cut, head)
+        start_point = second.start_point + index
+        end_point = tl.where(index < second.later - 1, start_point + 1, second.last_point)
+        source = open_rows(h_split, end_point if REVERSE else start_point, head)
+        target = open_rows(h_split, start_point if REVERSE else end_point, head)
         state = load_tile(target, row, row + ROWS, ROWS, K)
-        state = add_mapped(
-            state, source, row, open_rows(maps, cut, head), INNER, PRECISION, REVERSE
+        state = apply_transition(
+            state, source, row, open_rows(transitions, end_point, head), INNER, PRECISION, REVERSE
         )
         store_tile(target, row, row + ROWS, state)
         tl.debug_barrier()  # other threads read it in the next step
 
 
-class Cuts(NamedTuple):
-    """Where one call's sequences are cut."""
+class SplitPoints(NamedTuple):
+    """Where one call's sequences are split."""
 
     chunks: Chunks
     split: Split
-    bounds: Tensor | None
+    global_cu_seqlens: Tensor | None
 
     @property
-    def indices(self) -> int:
-        """How many `segment_at` takes with a flag."""
-        return self.chunks.batch * (self.split.cuts + (self.bounds is not None))
+    def first_pass_segments(self) -> int:
+        """How many indices `segment_at` takes with either flag."""
+        return self.chunks.batch * (self.split.splits + (self.global_cu_seqlens is not None))
 
     def arguments(self, heads: int) -> dict[str, Any]:
         """What a kernel needs for `segment_at`."""
-        chunks, split, bounds = self
+        chunks, split, global_cu_seqlens = self
         sizes = {"length": chunks.length, "sequences": chunks.sequences, "heads": heads}
-        tensors = {"offsets": chunks.offsets, "bounds": bounds}
+        tensors = {"packing": Packing(chunks.cu_seqlens, global_cu_seqlens)}
         return {"CHUNK": chunks.size, **tensors, **sizes, **split._asdict()}
 
-    def chain(self, carried: Tensor, maps: Tensor, reverse: bool) -> None:
-        """Step 2, in place: from each segment's N in `carried [cuts, H, V, K]` to true states."""
-        heads, rows, width = carried.shape[1:]
+    def chain(self, h_split: Tensor, transitions: Tensor, reverse: bool) -> None:
+        """Step 2, in place: from each segment's N in `h_split [splits, H, V, K]` to true states."""
+        heads, rows, width = h_split.shape[1:]
         held = math.gcd(int(rows), 32)
         launch(
             _chain,
-            (self.indices * heads, cdiv(rows, held)),
-            pointer_operand(carried),
-            pointer_operand(maps),
+            (self.first_pass_segments * heads, cdiv(rows, held)),
+            pointer_operand(h_split),
+            pointer_operand(transitions),
             **self.arguments(heads),
             ROWS=held,
-            **map_settings(width),
+            **transition_settings(width),
             REVERSE=reverse,
         )

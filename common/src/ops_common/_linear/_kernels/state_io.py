@@ -1,8 +1,8 @@
 """Loading and storing states: the caller's, in either layout, and those at split points.
 
-A scan's program holds `VALUES` rows of a `[V, K]` state, or going in `REVERSE`, of its gradient.
-When `MAPPING`, it does step 1 of `segments`: forwards, the blocks after the values' own scan the
-identity. Those are past the values' width, and so read zeros.
+A scan's program holds `VALUES` rows of a `[V, K]` state, or in `REVERSE`, of its gradient. The
+forward's `FIRST_PASS` has extra programs, which scan the identity matrix to find M. Their rows are
+numbered on past V, so the values that they load are zero.
 """
 
 from typing import Any, NamedTuple
@@ -15,9 +15,23 @@ from ops_common._kernels.tile import Value, load_tile, open_rows, store_tile
 from ops_common._linear._kernels.segments import Segment
 
 
-def state_operand(x: Tensor | None) -> tuple[Any, ...] | None:
+def values_first(state: Tensor | None, state_v_first: bool) -> Tensor | None:
     """A `[N, H, V, K]` view of a caller's state."""
+    return state if state is None or state_v_first else state.mT
+
+
+def state_operand(x: Tensor | None) -> tuple[Any, ...] | None:
+    """A `[N, H, V, K]` tensor with any strides, for `load_state` and `store_state`."""
     return None if x is None else (x, *x.stride(), *x.shape[2:])
+
+
+class StateIO(NamedTuple):
+    """The operands of a scan's first and last states. `Scan` describes them."""
+
+    h_in: Value
+    h_split: Value
+    h_out: Value
+    transitions: Value
 
 
 @triton.jit
@@ -62,6 +76,8 @@ def store_state(
 
 
 class Block(NamedTuple):
+    """The rows of a state that a program holds."""
+
     index: tl.tensor
     """For `segment_at`."""
     head: tl.tensor
@@ -69,7 +85,7 @@ class Block(NamedTuple):
     height: tl.tensor
     """V."""
     identity_row: tl.tensor
-    """Negative for the values' own blocks."""
+    """Its first row of the identity matrix, or negative if it holds values."""
 
 
 @triton.jit
@@ -89,24 +105,25 @@ def is_idle(segment: Segment, block: Block) -> tl.tensor:
 
 @triton.jit
 def first_state(
-    given: Value,
-    carried: Value,
+    state_io: StateIO,
     segment: Segment,
     block: Block,
     VALUES: tl.constexpr,
     K: tl.constexpr,
-    MAPPING: tl.constexpr,
+    FIRST_PASS: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> tl.tensor:
     if (segment.later if REVERSE else segment.earlier) == 0:
-        state = load_state(given, segment.sequence, block.head, block.row, VALUES, K)
-    elif MAPPING and REVERSE:
+        state = load_state(state_io.h_in, segment.sequence, block.head, block.row, VALUES, K)
+    elif FIRST_PASS and REVERSE:
         state = tl.zeros([VALUES, K], tl.float32)
-    elif MAPPING:
+    elif FIRST_PASS:
         ones = block.identity_row + tl.arange(0, VALUES)[:, None] == tl.arange(0, K)[None, :]
         state = ones.to(tl.float32)
     else:
-        rows = open_rows(carried, segment.cut if REVERSE else segment.opening, block.head)
+        rows = open_rows(
+            state_io.h_split, segment.end_point if REVERSE else segment.start_point, block.head
+        )
         state = load_tile(rows, block.row, block.height, VALUES, K)
     return state
 
@@ -114,21 +131,29 @@ def first_state(
 @triton.jit
 def leave_state(
     state: tl.tensor,
-    wanted: Value,
-    carried: Value,
-    maps: Value,
+    state_io: StateIO,
     segment: Segment,
     block: Block,
-    MAPPING: tl.constexpr,
+    FIRST_PASS: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
-    if not MAPPING:
+    if not FIRST_PASS:
         if (segment.earlier if REVERSE else segment.later) == 0:
-            store_state(wanted, segment.sequence, block.head, block.row, state)
+            store_state(state_io.h_out, segment.sequence, block.head, block.row, state)
     elif REVERSE:
-        store_tile(open_rows(carried, segment.opening, block.head), block.row, block.height, state)
+        store_tile(
+            open_rows(state_io.h_split, segment.start_point, block.head),
+            block.row,
+            block.height,
+            state,
+        )
     elif block.identity_row < 0:
-        store_tile(open_rows(carried, segment.cut, block.head), block.row, block.height, state)
+        store_tile(
+            open_rows(state_io.h_split, segment.end_point, block.head),
+            block.row,
+            block.height,
+            state,
+        )
     else:
-        matrix = open_rows(maps, segment.cut, block.head)
+        matrix = open_rows(state_io.transitions, segment.end_point, block.head)
         store_tile(matrix, block.identity_row, matrix.width, state)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops_common._linear.operator import state_shape
+from ops_common._linear.problem import state_shape
 from ops_common._linear.split import slot_count
 
 # e^g is zero from here down, even in float64, and a g of −∞ would make NaN of its sums.
@@ -29,7 +29,7 @@ def invert_unit_lower(lower: Tensor) -> Tensor:
 
 
 def widen(x: Tensor, dtype: torch.dtype, cu_seqlens: Tensor | None) -> Tensor:
-    """`x [B, T, …]` as `dtype`. What lies past the last offset gives no gradient 0 × NaN."""
+    """`x [B, T, …]` as `dtype`. Rows past the last offset are zeroed, as they may hold NaN."""
     if cu_seqlens is None:
         return x.to(dtype)
     used = torch.arange(x.shape[1], device=x.device) < cu_seqlens[-1]
@@ -42,10 +42,10 @@ def sigmoid(x: Tensor) -> Tensor:
 
 
 def keys_first(p: Any, state: Tensor | None) -> Tensor:
-    """A caller's state as `[N, H, K, V]`, for a problem of `operator`."""
+    """A caller's state as `[N, H, K, V]`."""
     if state is None:
-        return p.v.new_zeros(()).expand(state_shape(p.k, p.v, p.cu_seqlens, v_first=False))
-    return state.mT if p.v_first else state
+        return p.v.new_zeros(()).expand(state_shape(p.k, p.v, p.cu_seqlens, state_v_first=False))
+    return state.mT if p.state_v_first else state
 
 
 class Slots:
@@ -58,17 +58,17 @@ class Slots:
     """Which of the call's sequences these slots hold."""
 
     def __init__(
-        self, length: int, offsets: Tensor | None, chunk: int, device: torch.device
+        self, length: int, cu_seqlens: Tensor | None, chunk: int, device: torch.device
     ) -> None:
-        self.chunk, self.packed = chunk, offsets is not None
-        if offsets is None:
+        self.chunk, self.packed = chunk, cu_seqlens is not None
+        if cu_seqlens is None:
             self.count = slot_count(1, length, None, chunk)
-            offsets = torch.arange(2, device=device) * length
+            cu_seqlens = torch.arange(2, device=device) * length
         else:
-            self.count = slot_count(1, length, offsets.shape[0] - 1, chunk)
-        offsets = offsets.long()
-        starts, stops = offsets[:-1], offsets[1:]
-        bounds = offsets // chunk + torch.arange(offsets.shape[0], device=device)
+            self.count = slot_count(1, length, cu_seqlens.shape[0] - 1, chunk)
+        cu_seqlens = cu_seqlens.long()
+        starts, stops = cu_seqlens[:-1], cu_seqlens[1:]
+        bounds = cu_seqlens // chunk + torch.arange(cu_seqlens.shape[0], device=device)
         slots, tokens = torch.arange(self.count, device=device), torch.arange(length, device=device)
 
         self.sequence = (torch.searchsorted(bounds[:-1], slots, right=True) - 1).clamp(min=0)
@@ -102,11 +102,11 @@ class Slots:
     def write(self, target: Tensor, x: Tensor) -> None:
         target.copy_(self.scatter(x))
 
-    def restart(self, slot: int, state: Tensor, given: Tensor, edges: Tensor) -> Tensor:
-        """`state`, or its sequence's entry of `given` if the slot is one of `edges`."""
+    def restart(self, slot: int, state: Tensor, h_in: Tensor, edges: Tensor) -> Tensor:
+        """`state`, or its sequence's entry of `h_in` if the slot is one of `edges`."""
         if not self.packed:
             return state
-        return torch.where(edges[slot], given[self.sequence[slot : slot + 1]], state)
+        return torch.where(edges[slot], h_in[self.sequence[slot : slot + 1]], state)
 
     def read_states(self, p: Any, states: Tensor | None) -> Tensor:
         return keys_first(p, states)[self.sequences]
@@ -140,19 +140,25 @@ class _SomeSequences(Slots):
     """Some of a packed row's sequences: a batch if the `longest` fits a chunk, or else packed."""
 
     def __init__(
-        self, sequences: Tensor, offsets: Tensor, length: int, longest: int, chunk: int, clear: bool
+        self,
+        sequences: Tensor,
+        cu_seqlens: Tensor,
+        length: int,
+        longest: int,
+        chunk: int,
+        clear: bool,
     ) -> None:
         """With `clear`, `write` first zeroes the rows of all the other sequences."""
-        starts = offsets[sequences].long()
-        lengths = offsets[sequences + 1] - starts
+        starts = cu_seqlens[sequences].long()
+        lengths = cu_seqlens[sequences + 1] - starts
         if longest <= chunk:
             chunk = _fitting(longest)
-            super().__init__(chunk, None, chunk, offsets.device)
+            super().__init__(chunk, None, chunk, cu_seqlens.device)
             self.filled = self._token < lengths[:, None, None]
             token = self._token + starts[:, None, None]
         else:
             joined = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-            super().__init__(length, joined, chunk, offsets.device)
+            super().__init__(length, joined, chunk, cu_seqlens.device)
             self.filled = self.filled[None]
             token = self._token[None] + (starts - joined[:-1])[self.sequence, None]
         self.sequences, self._token, self._clear = sequences, token.clamp(0, length - 1), clear
@@ -171,24 +177,24 @@ class _SomeSequences(Slots):
         target[0].index_add_(0, self._token.flatten(), rows)
 
 
-def slot_groups(x: Tensor, offsets: Tensor | None, chunk: int, whole: bool) -> Iterator[Slots]:
+def slot_groups(x: Tensor, cu_seqlens: Tensor | None, chunk: int, whole: bool) -> Iterator[Slots]:
     """The slots of `x [B, T, …]`, in groups to run one after another, or in one if `whole`.
 
-    Many short sequences would each pad a chunk. So they go from the longest to the shortest, as
-    many at a time as the tokens would fill chunks. The n-th longest has at most T / n tokens, so
-    every group after the first takes smaller chunks, with no need to read the offsets.
+    Padding each of many short sequences to a whole chunk would waste memory. So they are sorted by
+    length and taken T / chunk at a time. The n-th longest has at most T / n tokens, so the host
+    knows that later groups fit smaller chunks without reading `cu_seqlens`.
     """
     batch, length = x.shape[:2]
-    count = batch if offsets is None else offsets.shape[0] - 1
+    count = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
     size = max(batch * length // chunk, _FEW)
     if whole or count <= size:
-        yield Slots(length, offsets, chunk, x.device)
-    elif offsets is None:
+        yield Slots(length, cu_seqlens, chunk, x.device)
+    elif cu_seqlens is None:
         for first in range(0, count, size):
             yield _SomeRows(slice(first, first + size), length, x.device)
     else:
-        lengths, order = offsets.diff().sort(descending=True, stable=True)
+        lengths, order = cu_seqlens.diff().sort(descending=True, stable=True)
         for first in range(0, count, size):
             longest = int(lengths[first]) if lengths.is_cpu else length // (first + 1)
             sequences = order[first : first + size]
-            yield _SomeSequences(sequences, offsets, length, longest, chunk, clear=first == 0)
+            yield _SomeSequences(sequences, cu_seqlens, length, longest, chunk, clear=first == 0)

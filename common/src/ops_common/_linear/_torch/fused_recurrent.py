@@ -7,30 +7,36 @@ import torch
 from torch import Tensor
 
 from ops_common._linear._torch.chunks import keys_first
-from ops_common._linear.pools import Requests
+from ops_common._linear.chunk import Chunked
+from ops_common._linear.pools import PoolIndices, Requests
+from ops_common._linear.problem import inputs
 
 # Up to here a loop is less work than one padded chunk.
 _FEW = 8
 
 
 def decayed(state: Tensor, g: Tensor) -> Tensor:
-    """e^g S. Near 1 the factor would round the same way at every token, so its change is added."""
+    """e^g S. An e^g near 1 would round the same way at every token, so S + (e^g − 1) S is used."""
     weak = g > -0.05
     return torch.addcmul(state * torch.where(weak, 1, g.exp()), state, g.expm1() * weak)
 
 
 def run_in_torch(
-    p: Any,
-    advance: Callable[..., tuple[Tensor, Tensor]],
-    chunked: Callable[..., tuple[Tensor, Any]],
-    requests: Requests | None,
-    pool: Tensor | None,
-    every_token: bool,
+    p: Any, indices: PoolIndices, advance: Callable[..., tuple[Tensor, Tensor]], chunked: Chunked
 ) -> tuple[Tensor, Tensor]:
-    """The output and the final states of an `activated` problem.
+    """The output and the final states. A pool is updated too.
 
-    `advance(S, *rows)` takes in one token of each sequence, and gives Sᵀq and the new S.
+    `advance(S, *inputs)` takes in one token of each sequence, and returns Sᵀq and the new S.
     """
+    requests, pool, every_token = None, p.initial_state, False
+    if indices.state_indices is not None:
+        lengths = p.v.shape[1] if p.cu_seqlens is None else p.cu_seqlens.diff()
+        requests = Requests(pool.shape[0], *indices, lengths)
+        p, every_token = (
+            p._replace(initial_state=requests.read(pool)),
+            indices.state_indices.dim() == 2,
+        )
+    p = chunked.activated(p)
     batch, length = p.v.shape[:2]
     tokens = torch.arange(length, device=p.v.device)
     if p.cu_seqlens is None:
@@ -41,26 +47,27 @@ def run_in_torch(
         row, owner = starts * 0, (torch.searchsorted(starts, tokens[None], right=True) - 1).relu()
     steps = min(length, requests.slots.shape[1]) if requests and every_token else length
 
+    final_state: Any
     if every_token or length <= _FEW:
-        state = keys_first(p, p.initial)
+        state = keys_first(p, p.initial_state)
         # Sequences that have ended write to a spare token.
         out = p.v.new_zeros(batch, length + 1, *p.v.shape[2:])
-        rows = [x for x in p[: p._fields.index("initial")] if x is not None]
+        rows = [x for x in inputs(p).values() if x is not None]
         for step in range(steps):
             due, token = step < counts, (starts + step).clamp(max=length - 1)
             read, advanced = advance(state, *(x[row, token] for x in rows))
             state = torch.where(due[:, None, None, None], advanced, state)
             out[row, torch.where(due, token, length)] = read * p.scale
-            if requests and pool is not None and every_token:
+            if requests and every_token:
                 requests.write(pool, step, keys_first(p, state), due)
-        out, final = out[:, :length], keys_first(p, state)
+        out, final_state = out[:, :length], keys_first(p, state)
     else:
-        out, final = chunked(p, True, "torch")
+        out, final_state = chunked(p, True, "torch")
 
-    if requests and pool is not None:
+    if requests:
         if not every_token:
-            requests.write(pool, 0, final, counts > 0)
+            requests.write(pool, 0, final_state, counts > 0)
         inside = tokens < (starts + counts)[owner]
         out = out.masked_fill(~requests.live[owner][..., None, None], 0)
         out = out.masked_fill((requests.faulty[owner] & inside)[..., None, None], torch.nan)
-    return out, final
+    return out, final_state

@@ -1,7 +1,7 @@
 """A delta rule's PyTorch backend: all chunks at once, with a loop only for the state."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ops_common._linear._torch.chunks import Slots, slot_groups
 from ops_common._linear.context_parallel import ContextParallel, scan_across
+from ops_common._linear.problem import Backward, Forward
 
 Step = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 """From a slot and the state that enters it, to its chunk's updates and the state that leaves it."""
@@ -17,7 +18,7 @@ Step = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 class ChunkedRule(abc.ABC):
     """A rule's tensors for some slots, as `[B, slots, H, chunk, …]`.
 
-    `forward` and `backward` are the two functions that `operator` asks of a backend.
+    `forward` and `backward` are the two functions that `Chunked` asks of a backend.
     """
 
     CHUNK: ClassVar[int]
@@ -40,8 +41,8 @@ class ChunkedRule(abc.ABC):
     @abc.abstractmethod
     def gradients(
         self, do: Tensor, states: Tensor, updates: Tensor, d_states: Tensor, d_updates: Tensor, /
-    ) -> Sequence[Tensor]:
-        """Those of the problem's leading tensors, from the results of both scans."""
+    ) -> dict[str, Tensor]:
+        """Those of the problem's inputs by name, from the results of both scans."""
 
     def _scan(
         self, values: Tensor, h_in: Tensor, cp: ContextParallel | None, reverse: bool
@@ -62,47 +63,26 @@ class ChunkedRule(abc.ABC):
         return scan_across(cp, scan, values, h_in, ends, reverse)
 
     @classmethod
-    def forward(
-        cls,
-        p: Any,
-        out: Tensor,
-        final: Tensor | None,
-        saved: list[Tensor],
-        cp: ContextParallel | None,
-    ) -> None:
-        for slots in slot_groups(p.v, p.cu_seqlens, cls.CHUNK, whole=cp is not None):
-            x = cls(p, slots)
-            states, updates, outgoing = x._scan(x.v, slots.read_states(p, p.initial), cp, False)
-            slots.write(out, x.output(states, updates))
-            slots.write_states(p, final, outgoing, slots.last)
+    def forward(cls, call: Forward) -> None:
+        p = call.p
+        for slots in slot_groups(p.v, p.cu_seqlens, cls.CHUNK, whole=call.cp is not None):
+            x, h_in = cls(p, slots), slots.read_states(p, p.initial_state)
+            states, updates, outgoing = x._scan(x.v, h_in, call.cp, reverse=False)
+            slots.write(call.out, x.output(states, updates))
+            slots.write_states(p, call.final_state, outgoing, slots.last)
 
     @classmethod
-    def backward(
-        cls,
-        p: Any,
-        saved: list[Tensor],
-        d_out: Tensor,
-        d_final: Tensor | None,
-        grads: list[Tensor],
-        cp: ContextParallel | None,
-    ) -> None:
-        for slots in slot_groups(p.v, p.cu_seqlens, cls.CHUNK, whole=cp is not None):
-            cls(p, slots)._backward(p, d_out, d_final, grads, cp)
+    def backward(cls, call: Backward) -> None:
+        p = call.p
+        for slots in slot_groups(p.v, p.cu_seqlens, cls.CHUNK, whole=call.cp is not None):
+            cls(p, slots)._backward(call)
 
-    def _backward(
-        self,
-        p: Any,
-        d_out: Tensor,
-        d_final: Tensor | None,
-        grads: list[Tensor],
-        cp: ContextParallel | None,
-    ) -> None:
+    def _backward(self, call: Backward) -> None:
         """A method of its own, so that one group's tensors are freed before the next is made."""
-        slots, do = self.slots, self.slots.gather(d_out)
-        states, updates, _ = self._scan(self.v, slots.read_states(p, p.initial), cp, False)
-        d_states, d_updates, d_incoming = self._scan(do, slots.read_states(p, d_final), cp, True)
-        *d_tokens, d_initial = grads
-        results = self.gradients(do, states, updates, d_states, d_updates)
-        for target, result in zip(d_tokens, results, strict=False):
-            slots.write(target, result)
-        slots.write_states(p, d_initial, d_incoming, slots.first)
+        p, slots, do = call.p, self.slots, self.slots.gather(call.d_out)
+        h_in, dh_in = (slots.read_states(p, h) for h in (p.initial_state, call.d_final_state))
+        states, updates, _ = self._scan(self.v, h_in, call.cp, reverse=False)
+        d_states, d_updates, d_incoming = self._scan(do, dh_in, call.cp, reverse=True)
+        for name, grad in self.gradients(do, states, updates, d_states, d_updates).items():
+            slots.write(getattr(call.grads, name), grad)
+        slots.write_states(p, call.grads.initial_state, d_incoming, slots.first)

@@ -105,7 +105,7 @@ def _describe(args: Sequence[Any], key: list[Any]) -> list[Any]:
             key.append(kind)
         elif kind is list:
             key.append(tuple(_describe(x, [])))
-        elif kind is tuple:
+        elif isinstance(x, tuple):
             key += x, tuple(map(type, x))  # True equals 1.0, but is no scale
         else:
             key.append(x)

@@ -9,22 +9,47 @@ In the forward, m is the first token's G less a constant, so no later token chan
 one rounds, and the first token's q̃ and k̃ are exact. In the backward, where later tokens matter
 anyway, m is half of the chunk's total, which leaves the most range.
 
-The factors stay in range only while the total does. `subchunk_decay` takes the other chunks.
+The factors stay in float32's range only if the chunk's total decay is small enough. Such a chunk is
+*mild*. The others are *hard*, and `subchunk_decay` takes them.
 """
+
+import dataclasses
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ops_common._kernels.tile import Value, exp, rounded_operand, to_bfloat16, to_type
 
-# The most that |G − m| is in a mild chunk of 64 tokens. It leaves the state 10^±20 of float32's
-# range. Shorter chunks get their share, since under a stronger decay the terms of dg cancel.
+# The largest |G − m| in a mild chunk of 64 tokens. That leaves 10^±20 of float32's range for the
+# state. A shorter chunk's limit is in proportion, since a stronger decay makes dg's terms cancel.
 MILD = tl.constexpr(40.0)
-# The most that the first token's |g| is in a mild chunk. The forward's range loses that much.
+# The largest |g| of a mild chunk's first token. It comes out of the forward's range too.
 MILD_FIRST = tl.constexpr(8.0)
 # e^g is zero from here down, and a g of −∞ would make NaN of the sums.
 LOWEST = tl.constexpr(-128.0)
 _LOGIT_BOUND = tl.constexpr(-0.6065306597126334)
+
+
+@dataclasses.dataclass(frozen=True)
+class Numerics:
+    """The plain kernels' constexpr `NUMERICS`."""
+
+    decay: tl.constexpr
+    """The form of w."""
+    dtype: tl.constexpr
+    """The type of q, k, v, a and b."""
+    precision: tl.constexpr
+    """The `input_precision` of every product."""
+
+
+class ChunkDecay(NamedTuple):
+    """What a kernel knows of each chunk's decay as a whole. `Saved` describes the last two."""
+
+    w_rows: Value
+    """w again, by pointer, for a chunk's first token. None if the kernel does not read that."""
+    totals: Value
+    hard: Value
 
 
 @triton.jit
@@ -69,7 +94,7 @@ def state_factors(
     g = first.to(tl.float32)
     if DECAY != "log":
         g = activate(g, DECAY)
-    # Inside the exponents, the constant would round away the digits of a weak decay.
+    # The constant is a separate factor: added to the exponent, it would round away a weak decay.
     return exp(g) * 2.0 ** -headroom(CHUNK), exp(total - g) * 2.0 ** headroom(CHUNK)
 
 
@@ -111,11 +136,11 @@ def wide_ranged(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def wide_operand(x: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
-    """`wide_ranged`, for a product."""
-    x = wide_ranged(x, DTYPE)
+def wide_operand(x: tl.tensor, NUMERICS: tl.constexpr) -> tl.tensor:
+    """`wide_ranged`, and rounded for a product."""
+    x = wide_ranged(x, NUMERICS.dtype)
     if x.dtype == tl.float32:
-        x = rounded_operand(x, PRECISION)
+        x = rounded_operand(x, NUMERICS.precision)
     return x
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dplr_ops._configs import TABLE
 from dplr_ops._kernels.decay import (
+    ChunkDecay,
     grad_decay,
     load_totals,
     log_decay,
@@ -23,7 +24,7 @@ from dplr_ops._kernels.decay import (
     wide_operand,
 )
 from dplr_ops._kernels.hard_gradients import hard_gradients
-from dplr_ops._kernels.operands import Operands, Scanned, find_twin
+from dplr_ops._kernels.operands import Factors, Operands, find_twin
 from dplr_ops._kernels.pairs import (
     Wide,
     gradient_arguments,
@@ -39,17 +40,16 @@ from dplr_ops._kernels.triangles import pinned_lag
 from dplr_ops._problems import DeltaRule
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.tile import LOG2E, Value, exp
-from ops_common._linear._kernels.call import by_head
+from ops_common._linear._kernels.call import Scan, by_head
+from ops_common._linear.problem import inputs
 from ops_common._runtime.sizes import cdiv
 
 _NAMES = "dplr.gradients", "dplr.hard_gradients"
 
 
 @triton.jit
-def _pairs(
-    x: Wide, y: Wide, visible: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr
-) -> tl.tensor:
-    return wide_operand(tl.where(visible, product(x, y, PRECISION), 0.0), DTYPE, PRECISION)
+def _pairs(x: Wide, y: Wide, visible: tl.tensor, NUMERICS: tl.constexpr) -> tl.tensor:
+    return wide_operand(tl.where(visible, product(x, y, NUMERICS.precision), 0.0), NUMERICS)
 
 
 @triton.jit(do_not_specialize=["length", "heads", "blocks"])
@@ -70,10 +70,9 @@ def _dplr_gradients(
     da: Value,
     db: Value,
     dw: Value,
-    totals: Value,
-    hard: tl.tensor,
+    decay: ChunkDecay,
     scale: tl.float32,
-    table: Value,
+    chunk_bounds: Value,
     length: tl.tensor,
     heads: tl.tensor,
     width: tl.tensor,
@@ -82,16 +81,15 @@ def _dplr_gradients(
     COLUMNS: tl.constexpr,
     VALUES: tl.constexpr,
     HELD: tl.constexpr,
-    DECAY: tl.constexpr,
-    DTYPE: tl.constexpr,
-    PRECISION: tl.constexpr,
+    NUMERICS: tl.constexpr,
 ) -> None:
+    PRECISION: tl.constexpr = NUMERICS.precision
     item, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * COLUMNS
-    x = own_part(item, column, totals, (length, heads, width), table, CHUNK, COLUMNS)
-    if (tl.load(hard + item) != 0) | (x.start >= x.stop):
+    x = own_part(item, column, decay.totals, chunk_bounds, length, heads, width, CHUNK, COLUMNS)
+    if (tl.load(decay.hard + item) != 0) | (x.start >= x.stop):
         return
-    if tl.float16 == DTYPE:
-        tl.assume(width > 0)  # or ptxas sets a descriptor in a loop that it might skip
+    if tl.float16 == NUMERICS.dtype:
+        tl.assume(width > 0)  # otherwise ptxas sets a descriptor inside a loop that may not run
     scale = tl.cast(scale, tl.float32)
     w, q, k = load_part(x, w), load_part(x, q), load_part(x, k)
     a, b = load_part(x, a), load_part(x, b)
@@ -104,18 +102,19 @@ def _dplr_gradients(
 
     apart = pinned_lag(CHUNK)
     weights = tl.where(apart >= 0, 0.5, -0.5).to(tl.bfloat16)
-    dAqk = _pairs(d_out, v, apart >= 0, DTYPE, PRECISION)
-    dAqb = _pairs(d_out, u, apart >= 0, DTYPE, PRECISION)
-    dAak = _pairs(z, v, apart > 0, DTYPE, PRECISION)
-    dAab = _pairs(z, u, apart > 0, DTYPE, PRECISION)
+    dAqk = _pairs(d_out, v, apart >= 0, NUMERICS)
+    dAqb = _pairs(d_out, u, apart >= 0, NUMERICS)
+    dAak = _pairs(z, v, apart > 0, NUMERICS)
+    dAab = _pairs(z, u, apart > 0, NUMERICS)
 
-    g = log_decay(w, x.stop - x.start, DECAY).T
-    sums = token_sums(weights.T, split(g, DTYPE), ON_RIGHT=True)
-    k = wide_operand(k.T * exp(-sums), DTYPE, PRECISION)
-    b = wide_operand(b.T * exp(-sums), DTYPE, PRECISION)
-    q = wide_operand(q.T * scale * exp(sums), DTYPE, PRECISION)
-    a = wide_operand(a.T * exp(sums - g), DTYPE, PRECISION)
-    # A zero that the compiler cannot see, or it would keep all three factors and spill.
+    g = log_decay(w, x.stop - x.start, NUMERICS.decay).T
+    sums = token_sums(weights.T, split(g, NUMERICS.dtype), ON_RIGHT=True)
+    k = wide_operand(k.T * exp(-sums), NUMERICS)
+    b = wide_operand(b.T * exp(-sums), NUMERICS)
+    q = wide_operand(q.T * scale * exp(sums), NUMERICS)
+    a = wide_operand(a.T * exp(sums - g), NUMERICS)
+    # Add a zero that the compiler cannot fold, so that it recomputes the exponentials below. It
+    # would otherwise keep all three in registers and spill.
     again = sums * LOG2E + 0.0 * scale
 
     grad = product(d_states, v, PRECISION) * half[:, None]
@@ -123,7 +122,7 @@ def _dplr_gradients(
     grad = tl.dot(q, dAqk, grad, input_precision=PRECISION)
     grad = tl.dot(a, dAak, grad, input_precision=PRECISION)
     terms = -(k * grad)
-    store_part(x, (grad * tl.exp2(-again)).to(DTYPE).T, dk)
+    store_part(x, (grad * tl.exp2(-again)).to(NUMERICS.dtype).T, dk)
 
     grad = product(d_states, u, PRECISION) * half[:, None]
     through += tl.sum(b * grad, 1)
@@ -131,45 +130,47 @@ def _dplr_gradients(
     grad = tl.dot(a, dAab, grad, input_precision=PRECISION)
     terms -= b * grad
     again += 0.0 * scale
-    store_part(x, (grad * tl.exp2(-again)).to(DTYPE).T, db)
+    store_part(x, (grad * tl.exp2(-again)).to(NUMERICS.dtype).T, db)
 
     grad = product(states, d_out, PRECISION) * half[:, None]
     grad = tl.dot(k, dAqk.T, grad, input_precision=PRECISION)
     grad = tl.dot(b, dAqb.T, grad, input_precision=PRECISION)
     terms += q * grad
-    store_part(x, (grad * tl.exp2(again) * scale).to(DTYPE).T, dq)
+    store_part(x, (grad * tl.exp2(again) * scale).to(NUMERICS.dtype).T, dq)
 
     grad = product(states, z, PRECISION) * half[:, None]
     grad = tl.dot(k, dAak.T, grad, input_precision=PRECISION)
     grad = tl.dot(b, dAab.T, grad, input_precision=PRECISION)
-    store_part(x, (grad * tl.exp2(again - g.to(tl.float32) * LOG2E)).to(DTYPE).T, da)
+    store_part(x, (grad * tl.exp2(again - g.to(tl.float32) * LOG2E)).to(NUMERICS.dtype).T, da)
 
     grad *= a
     terms += grad
     through += 0.5 * tl.sum(terms, 1)
-    dg = token_sums(weights, split(terms, DTYPE), ON_RIGHT=True) - grad + through[:, None]
-    store_part(x, grad_decay(dg, w.T, g, DECAY).to(w.dtype).T, dw)
+    dg = token_sums(weights, split(terms, NUMERICS.dtype), ON_RIGHT=True) - grad + through[:, None]
+    store_part(x, grad_decay(dg, w.T, g, NUMERICS.decay).to(w.dtype).T, dw)
 
 
 def reads_before_writing(p: DeltaRule, d_out: Tensor) -> bool:
-    """Whether one program takes all of any chunk, as the twin does with up to 64 channels."""
+    """Whether one program handles a whole chunk, as the Gluon twin does up to 64 channels."""
     key, value = p.k.shape[3], p.v.shape[3]
     if max(key, value) > 64:
         return False
     configs = (TABLE.lookup(name, p.k.itemsize, key) for name in _NAMES)
     return all(
-        find_twin(config, "gradients", *by_head(*p.per_token.values(), d_out)) for config in configs
+        find_twin(config, "gradients", *by_head(*inputs(p).values(), d_out)) for config in configs
     )
 
 
-def gradients(x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor]) -> None:
+def gradients(x: Operands, reverse: Scan, grads: DeltaRule) -> None:
+    """`reverse` is the scan that has written H and Z."""
     config, hard = (gradient_config(x, name) for name in _NAMES)
-    if x.value <= x.width and (twin := x.twin(config, "gradients", d_out, *grads)):
-        twin.gradients(x, d_out, backward, grads, hard.gluon)
+    outputs = Factors(*(getattr(grads, name) for name in Factors._fields))
+    if x.value <= x.width and (twin := x.twin(config, "gradients", reverse.values, *outputs)):
+        twin.gradients(x, reverse, outputs, hard.gluon)
         if hard.gluon:
             return
     else:
         blocks = cdiv(x.key, config.streamed)
-        arguments = gradient_arguments(x, config, d_out, backward, grads)
+        arguments = gradient_arguments(x, config, reverse, outputs)
         launch(_dplr_gradients, (x.items * blocks,), blocks=blocks, **arguments)
-    hard_gradients(x, hard, d_out, backward, grads)
+    hard_gradients(x, hard, reverse, outputs)

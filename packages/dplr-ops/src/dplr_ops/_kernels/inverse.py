@@ -1,8 +1,8 @@
-"""T = (I − Aab)⁻¹: taking it, and keeping it between kernels.
+"""T = (I − Aab)⁻¹: computing it, and the form in which it is stored.
 
-On correlated keys T takes small differences of large sums, and bfloat16's digits put the output 4%
-off. So what rounding leaves over is kept too, transposed into the empty upper triangle. With ½ on
-the diagonal of that tile P, T is the lower triangle of P + Pᵀ.
+On correlated keys, products with T cancel heavily, and rounding T to bfloat16 puts the output 4%
+off. So its rounding error is stored too, transposed into the unused upper triangle. With ½ on the
+diagonal of that tile P, T is the lower triangle of P + Pᵀ.
 """
 
 import triton
@@ -14,23 +14,24 @@ from ops_common._linear._kernels.solve_tril import invert_unit_lower
 
 # With entries of a or b beyond this, what underflows in a float16 inverse could matter.
 LARGEST_ENTRY = tl.constexpr(40.0)
-# The verdicts other than 0, which is mild. The last is a hard chunk that the Gluon twin of `levels`
-# could not invert.
+# The kinds of chunk other than 0, which is mild. The last is a hard chunk whose inverse overflowed
+# in the Gluon twin of `levels`.
 SHORT_CHUNK, HARD_CHUNK, BEYOND_FLOAT16 = map(tl.constexpr, (1, 2, 3))
 
 
 @triton.jit
-def verdict(is_hard: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def chunk_kind(is_hard: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """Among very few tokens rounding does not average out, and the hard path rounds less.
 
-    Only the backward sends a short chunk that way, or the count of tokens would change their bits.
+    Only the backward takes that path for a short chunk. In the forward it would make a token's
+    output depend on how many tokens follow it.
     """
     return tl.where(is_hard, HARD_CHUNK, tl.where((tokens > 0) & (tokens <= 4), SHORT_CHUNK, 0))
 
 
 @triton.constexpr_function
 def least_hard(backward: bool) -> int:
-    """The least verdict that takes the hard path."""
+    """The lowest kind that takes the hard path."""
     return int(SHORT_CHUNK.value if backward else HARD_CHUNK.value)
 
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from dplr_ops._kernels.operands import Operands, Scanned
+from dplr_ops._kernels.operands import Factors, Operands
 from ops_common._kernels.operands import operand
 from ops_common._kernels.tile import Value, load_tile, open_rows, store_tile, widened
+from ops_common._linear._kernels.call import Scan
 from ops_common._linear._kernels.chunks import chunk_at
 from ops_common._runtime.configs import Config
 from ops_common._runtime.sizes import block_width, cdiv
@@ -35,7 +35,7 @@ class Part(NamedTuple):
     width: tl.tensor
     """V."""
     like: tl.tensor
-    """`[CHUNK, COLUMNS]`. Triton would turn constants in a tuple into numbers."""
+    """Only its shape `[CHUNK, COLUMNS]` is used, since a tuple cannot hold constexprs."""
 
 
 @triton.jit
@@ -43,14 +43,15 @@ def own_part(
     item: tl.tensor,
     column: tl.tensor,
     totals: Value,
-    sizes: Value,
-    table: Value,
+    chunk_bounds: Value,
+    length: tl.tensor,
+    heads: tl.tensor,
+    width: tl.tensor,
     CHUNK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> Part:
-    length, heads, width = sizes
     slot, head = item // heads, item % heads
-    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    batch, start, stop = chunk_at(slot, chunk_bounds, length, CHUNK)
     totals, like = open_rows(totals, slot, head), tl.zeros([CHUNK, COLUMNS], tl.int8)
     return Part(slot, batch, head, start, stop, column, totals, width, like)
 
@@ -133,19 +134,19 @@ def row_products(x: Wide, y: Wide) -> tl.tensor:
 
 
 def gradient_config(x: Operands, name: str) -> Config:
-    # float16's working type takes twice the room.
+    # float16 works in float32, which takes twice the shared memory.
     return x.config("dplr.float16_gradients" if x.k.dtype == torch.float16 else name)
 
 
 def gradient_arguments(
-    x: Operands, config: Config, d_out: Tensor, backward: Scanned, grads: list[Tensor]
+    x: Operands, config: Config, reverse: Scan, grads: Factors
 ) -> dict[str, Any]:
-    """`grads` are those of q, k, a, b and w."""
-    # Tiles that take turns at one address need the same width, or 64 and more, for ptxas 12.8.
+    # ptxas 12.8 miscompiles tiles that reuse one shared-memory address, unless they have the same
+    # width or at least 64 columns.
     columns = config.streamed
     values = min(columns, max(block_width(x.value), 64))
-    rows = {"d_out": d_out, "z": backward.updates, "v": x.v, "u": x.forward.updates}
-    states = {"states": x.forward.states, "d_states": backward.states}
+    rows = {"d_out": reverse.values, "z": reverse.updates, "v": x.v, "u": x.saved.updates}
+    states = {"states": x.saved.states, "d_states": reverse.states}
     loads = config.pointers(config.stages == 1)
     # In float16, held tiles would need a float32 copy each, which overflows shared memory.
     held = x.value <= config.resident and x.k.dtype != torch.float16
@@ -153,8 +154,8 @@ def gradient_arguments(
         **x.factors(loads, columns),
         **{name: x.tokens(t, loads, values) for name, t in rows.items()},
         **{name: operand(t, columns, loads.descriptors, values) for name, t in states.items()},
-        **{f"d{n}": x.tokens(t, config, columns) for n, t in zip("qkabw", grads, strict=True)},
-        **x.shared,
+        **{f"d{n}": x.tokens(t, config, columns) for n, t in grads._asdict().items()},
+        **x.shared(),
         **x.chunks.arguments,
         "width": x.value,
         "COLUMNS": columns,

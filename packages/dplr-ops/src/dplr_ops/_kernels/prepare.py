@@ -1,4 +1,4 @@
-"""A mild chunk's matrices, which need no state, and the verdict on which chunks are mild.
+"""A mild chunk's matrices, which need no state, and each chunk's `chunk_kind`.
 
     Aqk, Aqb = lower(q̃k̃ᵀ), lower(q̃b̃ᵀ)      Aak = strict(ãk̃ᵀ)      T = (I − strict(ãb̃ᵀ))⁻¹
 
@@ -13,6 +13,7 @@ import triton.language as tl
 from dplr_ops._kernels.decay import (
     MILD,
     MILD_FIRST,
+    ChunkDecay,
     headroom,
     log_decay,
     split,
@@ -21,16 +22,15 @@ from dplr_ops._kernels.decay import (
 )
 from dplr_ops._kernels.inverse import (
     LARGEST_ENTRY,
+    chunk_kind,
     entry_sizes,
     invert,
     overflowed,
     pack_inverse,
-    verdict,
 )
 from dplr_ops._kernels.operands import Operands
 from dplr_ops._kernels.triangles import after_first_token, lag, ones_under
 from ops_common._kernels.launcher import launch
-from ops_common._kernels.operands import pointer_operand
 from ops_common._kernels.tile import (
     LOG2E,
     Value,
@@ -54,11 +54,9 @@ def _dplr_prepare(
     qk: Value,
     qb: Value,
     ak: Value,
-    w_rows: Value,
-    totals: Value,
-    hard: tl.tensor,
+    decay: ChunkDecay,
     scale: tl.float32,
-    table: Value,
+    chunk_bounds: Value,
     length: tl.tensor,
     heads: tl.tensor,
     CHUNK: tl.constexpr,
@@ -66,18 +64,17 @@ def _dplr_prepare(
     COLUMNS: tl.constexpr,
     INVERT: tl.constexpr,
     SCORE: tl.constexpr,
-    DECAY: tl.constexpr,
-    DTYPE: tl.constexpr,
-    PRECISION: tl.constexpr,
+    NUMERICS: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = tl.bfloat16 == DTYPE
+    PRECISION: tl.constexpr = NUMERICS.precision
+    HALF: tl.constexpr = tl.bfloat16 == NUMERICS.dtype
     slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    batch, start, stop = chunk_at(slot, chunk_bounds, length, CHUNK)
     q, k, a = open_rows(q, batch, head), open_rows(k, batch, head), open_rows(a, batch, head)
     b, w, totals = (
         open_rows(b, batch, head),
         open_rows(w, batch, head),
-        open_rows(totals, slot, head),
+        open_rows(decay.totals, slot, head),
     )
     Aqk, Aqb = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     Aak, Aab, largest = Aqk, Aqb, tl.zeros([CHUNK], tl.float32)
@@ -89,8 +86,8 @@ def _dplr_prepare(
         if SCORE:
             k_tile = load_tile(k, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
             q_tile = load_tile(q, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
-        g = log_decay(w_tile, stop - start, DECAY)
-        sums = token_sums(ones_under(summed, start + column), split(g, DTYPE))
+        g = log_decay(w_tile, stop - start, NUMERICS.decay)
+        sums = token_sums(ones_under(summed, start + column), split(g, NUMERICS.dtype))
         if INVERT:
             columns = column + tl.arange(0, COLUMNS)
             tl.store(totals.base + columns, tl.sum(g.to(tl.float32), 0), columns < totals.width)
@@ -99,44 +96,46 @@ def _dplr_prepare(
                 sizes = tl.maximum(sizes, entry_sizes(a_tile, b_tile) * (MILD / LARGEST_ENTRY))
             largest = tl.maximum(largest, tl.max(sizes, 1))
         sums = sums * LOG2E + headroom(CHUNK)
-        a_tile = wide_operand(a_tile * tl.exp2(sums - g.to(tl.float32) * LOG2E), DTYPE, PRECISION)
-        b_tile = wide_operand(b_tile * tl.exp2(-sums), DTYPE, PRECISION)
+        a_tile = wide_operand(a_tile * tl.exp2(sums - g.to(tl.float32) * LOG2E), NUMERICS)
+        b_tile = wide_operand(b_tile * tl.exp2(-sums), NUMERICS)
         if INVERT:
             Aab = tl.dot(a_tile, b_tile.T, Aab, input_precision=PRECISION)
         if SCORE:
-            k_tile = wide_operand(k_tile * tl.exp2(-sums), DTYPE, PRECISION)
-            q_tile = wide_operand(q_tile * tl.exp2(sums), DTYPE, PRECISION)
+            k_tile = wide_operand(k_tile * tl.exp2(-sums), NUMERICS)
+            q_tile = wide_operand(q_tile * tl.exp2(sums), NUMERICS)
             Aak = tl.dot(a_tile, k_tile.T, Aak, input_precision=PRECISION)
             Aqk = tl.dot(q_tile, k_tile.T, Aqk, input_precision=PRECISION)
             Aqb = tl.dot(q_tile, b_tile.T, Aqb, input_precision=PRECISION)
 
     if INVERT:
         first = tl.zeros([1], tl.int32) + start
-        first = gather_rows(open_rows(w_rows, batch, head), first, first < stop, K)
+        first = gather_rows(open_rows(decay.w_rows, batch, head), first, first < stop, K)
     if SCORE:
         apart = lag(CHUNK)
         if not INVERT:
             Aqk, Aqb = Aqk * tl.cast(scale, tl.float32), Aqb * tl.cast(scale, tl.float32)
         Aqk, Aqb = tl.where(apart >= 0, Aqk, 0.0), tl.where(apart >= 0, Aqb, 0.0)
         Aak = tl.where(apart > 0, Aak, 0.0)
-        if tl.float16 == DTYPE:
+        if tl.float16 == NUMERICS.dtype:
             Aqk, Aqb = rounded_operand(Aqk, PRECISION), rounded_operand(Aqb, PRECISION)
             Aak = rounded_operand(Aak, PRECISION)
         store_tile(open_rows(qk, batch, head), start, stop, Aqk)
         store_tile(open_rows(qb, batch, head), start, stop, Aqb)
         store_tile(open_rows(ak, batch, head), start, stop, Aak)
     if INVERT:
-        first = log_decay(first, stop - start, DECAY).to(tl.float32)
+        first = log_decay(first, stop - start, NUMERICS.decay).to(tl.float32)
         is_hard = (tl.max(largest) > MILD) | (tl.max(tl.abs(first)) > MILD_FIRST)
         if not is_hard:
             inverse = invert(Aab, "fp16" if HALF else PRECISION)
-            store_tile(open_rows(inverses, batch, head), start, stop, pack_inverse(inverse, DTYPE))
+            store_tile(
+                open_rows(inverses, batch, head), start, stop, pack_inverse(inverse, NUMERICS.dtype)
+            )
             is_hard = overflowed(inverse)
-        tl.store(hard + tl.program_id(0), verdict(is_hard, stop - start))
+        tl.store(decay.hard + tl.program_id(0), chunk_kind(is_hard, stop - start))
 
 
 def prepare(x: Operands, forward: bool) -> None:
-    """The backward has T and the verdicts already, and needs only the scores, with the scale."""
+    """The backward already has T and the kinds. It needs only the scores, times the scale."""
     config = x.config("dplr.invert" if x.fused else "dplr.prepare")
     if twin := x.twin(config, "prepare"):
         twin.prepare(x)
@@ -146,8 +145,7 @@ def prepare(x: Operands, forward: bool) -> None:
         (x.items,),
         **x.factors(config.pointers(config.stages == 1), config.streamed),
         **x.matrices(config.pointers(x.saved.inverses.itemsize == 4)),
-        w_rows=pointer_operand(x.w),
-        **x.shared,
+        **x.shared(first_w=True),
         **x.chunks.arguments,
         K=x.width,
         COLUMNS=config.streamed,

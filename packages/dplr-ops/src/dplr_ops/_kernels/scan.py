@@ -1,31 +1,30 @@
-"""The scan over chunks, in either direction. A program holds some of a head's values.
+"""The scan over chunks, in either direction. A program holds a block of one head's value columns.
 
 If it is `FUSED`, it computes the scores of mild chunks as it goes, and reads those of hard ones.
-Each run of one kind has a loop of its own, so that the loads are pipelined and nothing branches.
-With no `out` to write, it finds what each segment does to the state.
+Each run of consecutive chunks of one kind has its own loop, so that the loads are pipelined and
+nothing branches. With `out` None, it is the first pass over a split sequence.
 """
-
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from dplr_ops._kernels.decay import ChunkDecay
 from dplr_ops._kernels.inverse import least_hard
-from dplr_ops._kernels.operands import Direction, Operands, Scanned
-from dplr_ops._kernels.steps import Scan, fused_step, stored_step
+from dplr_ops._kernels.operands import Operands
+from dplr_ops._kernels.steps import ScanRows, fused_step, stored_step
 from dplr_ops._kernels.triangles import bit_mask, lag, pinned_lag
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import operand, pointer_operand
 from ops_common._kernels.tile import Value, open_rows
-from ops_common._linear._kernels.segments import SIZES, segment_at
+from ops_common._linear._kernels.call import Scan
+from ops_common._linear._kernels.segments import SIZES, Packing, segment_at
 from ops_common._linear._kernels.state_io import (
+    StateIO,
     first_state,
     is_idle,
     leave_state,
     own_block,
-    state_operand,
 )
 from ops_common._runtime.configs import Config
 from ops_common._runtime.sizes import cdiv
@@ -52,20 +51,19 @@ def _end_of_run(
 @triton.jit
 def _stored_run(
     state: tl.tensor,
-    x: Scan,
+    x: ScanRows,
     out: Value,
     states: Value,
     updates: Value,
     first: Value,
     end: tl.tensor,
     STAGES: tl.constexpr,
-    DECAY: tl.constexpr,
-    PRECISION: tl.constexpr,
+    NUMERICS: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> tl.tensor:
     before = tl.where(lag(x.triangle.shape[0]) > 0, 1.0, 0.0).to(tl.bfloat16)
     for step in tl.range(first, end, num_stages=STAGES, disable_licm=True):
-        state = stored_step(state, x, out, states, updates, step, before, DECAY, PRECISION, REVERSE)
+        state = stored_step(state, x, out, states, updates, step, before, NUMERICS, REVERSE)
     return state
 
 
@@ -81,49 +79,41 @@ def _dplr_scan(
     qk: Value,
     qb: Value,
     ak: Value,
-    w_rows: Value,
-    totals: Value,
-    hard: tl.tensor,
+    decay: ChunkDecay,
     scale: tl.float32,
-    given: Value,
-    carried: Value,
-    maps: Value,
+    state_io: StateIO,
     out: Value,
-    wanted: Value,
     states: Value,
     updates: Value,
-    offsets: Value,
-    bounds: Value,
+    packing: Packing,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
-    uncut: tl.tensor,
-    cuts: tl.tensor,
+    max_unsplit: tl.tensor,
+    splits: tl.tensor,
     heads: tl.tensor,
     blocks: tl.tensor,
     height: tl.tensor,
     CHUNK: tl.constexpr,
     VALUES: tl.constexpr,
     K: tl.constexpr,
-    DECAY: tl.constexpr,
-    DTYPE: tl.constexpr,
-    PRECISION: tl.constexpr,
+    NUMERICS: tl.constexpr,
     FUSED: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
-    MAPPING: tl.constexpr = out is None
+    FIRST_PASS: tl.constexpr = out is None
     block = own_block(heads, blocks, height, VALUES)
     segment = segment_at(
-        block.index, offsets, bounds, length, sequences, span, uncut, cuts, CHUNK,
-        BEFORE_CUT=MAPPING and not REVERSE, AFTER_CUT=MAPPING and REVERSE,
+        block.index, packing, length, sequences, span, max_unsplit, splits, CHUNK,
+        BEFORE_SPLIT=FIRST_PASS and not REVERSE, AFTER_SPLIT=FIRST_PASS and REVERSE,
     )  # fmt: skip
     if is_idle(segment, block):
         return
-    state = first_state(given, carried, segment, block, VALUES, K, MAPPING, REVERSE)
+    state = first_state(state_io, segment, block, VALUES, K, FIRST_PASS, REVERSE)
 
     batch, head = segment.batch, block.head
     apart = -pinned_lag(CHUNK) if REVERSE else pinned_lag(CHUNK)
-    x = Scan(
+    x = ScanRows(
         open_rows(q, batch, head),
         open_rows(k, batch, head),
         open_rows(a, batch, head),
@@ -134,8 +124,8 @@ def _dplr_scan(
         open_rows(qk, batch, head),
         open_rows(qb, batch, head),
         open_rows(ak, batch, head),
-        open_rows(w_rows, batch, head),
-        totals,
+        open_rows(decay.w_rows, batch, head),
+        decay.totals,
         tl.cast(scale, tl.float32),
         segment,
         block,
@@ -143,23 +133,21 @@ def _dplr_scan(
     )
     steps = tl.cdiv(segment.stop - segment.start, CHUNK)
     if FUSED:
-        flags, strict, done = hard + segment.slot * heads + head, bit_mask(apart), 0
-        # Not a `while`, whose body would be hoisted into registers that the mild steps need.
+        flags, strict, done = decay.hard + segment.slot * heads + head, bit_mask(apart), 0
+        # In a `while` loop, Triton would hoist invariants into registers that the mild steps need.
         for _ in tl.range(steps, num_stages=1, disable_licm=True):
             if done < steps:
                 end, state = _end_of_run(flags, heads, done, steps, 0, REVERSE), state.T
                 for step in tl.range(done, end, disable_licm=True):
-                    state = fused_step(state, x, out, states, updates, step, strict, DECAY, REVERSE)
+                    state = fused_step(
+                        state, x, out, states, updates, step, strict, NUMERICS.decay, REVERSE
+                    )
                 done, state = _end_of_run(flags, heads, end, steps, 1, REVERSE), state.T
                 # With one stage, this loop leaves room for two programs on an SM.
-                state = _stored_run(
-                    state, x, out, states, updates, end, done, 1, DECAY, PRECISION, REVERSE
-                )
+                state = _stored_run(state, x, out, states, updates, end, done, 1, NUMERICS, REVERSE)
     else:
-        state = _stored_run(
-            state, x, out, states, updates, 0, steps, None, DECAY, PRECISION, REVERSE
-        )
-    leave_state(state, wanted, carried, maps, segment, block, MAPPING, REVERSE)
+        state = _stored_run(state, x, out, states, updates, 0, steps, None, NUMERICS, REVERSE)
+    leave_state(state, state_io, segment, block, FIRST_PASS, REVERSE)
 
 
 def _config(x: Operands) -> Config:
@@ -169,46 +157,30 @@ def _config(x: Operands) -> Config:
     return x.config("dplr.fused_scan" if x.fused else stored)
 
 
-def _launch(x: Operands, way: Direction, segments: int, identity: bool, outputs: list[Any]) -> None:
-    """`outputs` are the rows to write, the chunks' states and updates, and the last state."""
-    config, (out, states, updates, wanted) = _config(x), outputs
-    if twin := x.twin(config, "scan", way.values):
-        twin.scan(x, way, segments, identity, outputs)
+def launch_scan(x: Operands, scan: Scan) -> None:
+    config = _config(x)
+    if twin := x.twin(config, "scan", scan.values):
+        twin.launch_scan(x, scan)
         return
-    # Stored scores leave no shared memory for a descriptor's stores to go through.
+    # When the scores are loaded, no shared memory is left to stage TMA stores.
     stores, values = config.pointers(not x.fused), config.resident
-    blocks = cdiv(x.value, values) + identity * cdiv(x.key, values)
+    blocks = cdiv(x.value, values) + (cdiv(x.key, values) if scan.finds_transitions else 0)
     launch(
         _dplr_scan,
-        (segments * x.heads * blocks,),
+        (x.segments(scan) * x.heads * blocks,),
         **x.factors(config),
-        v=x.tokens(way.values, config, values),
+        v=x.tokens(scan.values, config, values),
         **x.matrices(config),
-        w_rows=pointer_operand(x.w),
-        given=state_operand(way.given),
-        carried=pointer_operand(way.carried),
-        maps=pointer_operand(x.saved.maps) if identity else None,
-        out=None if out is None else x.tokens(out, stores, values),
-        wanted=state_operand(wanted),
-        states=None if states is None else operand(states, x.width, stores.descriptors, values),
-        updates=None if updates is None else x.tokens(updates, stores, values),
-        **x.shared | x.segment_arguments,
+        state_io=x.state_io(scan, pointer_operand),
+        out=x.tokens(scan.out, stores, values),
+        states=operand(scan.states, x.width, stores.descriptors, values),
+        updates=x.tokens(scan.updates, stores, values),
+        **x.shared(first_w=True) | x.segment_arguments,
         blocks=blocks,
         height=x.value,
         VALUES=values,
         K=x.width,
         FUSED=x.fused,
-        REVERSE=way.reverse,
+        REVERSE=scan.reverse,
         **config.options,
     )
-
-
-def map_segments(x: Operands, way: Direction) -> None:
-    if x.cuttable:
-        _launch(x, way, x.cuts.indices, not way.reverse, [None] * 4)
-
-
-def scan(x: Operands, way: Direction, out: Tensor, wanted: Tensor | None, left: Scanned) -> None:
-    """Write the output or dV, the state at the far end, and what is `left` for each chunk."""
-    saved = left if left.states.numel() else (None, None)
-    _launch(x, way, x.segments, False, [out, *saved, wanted])

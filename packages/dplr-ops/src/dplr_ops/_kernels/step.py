@@ -3,8 +3,6 @@
 S ← diag(e^g) S + b (aᵀS) + k vᵀ      o = Sᵀq
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,6 +12,7 @@ from dplr_ops._kernels.decay import log_decay
 from dplr_ops._problems import DeltaRule
 from ops_common._kernels.tile import Value
 from ops_common._linear._kernels.fused_recurrent import decayed, fused_recurrent
+from ops_common._linear.pools import PoolIndices
 
 
 @triton.jit
@@ -25,6 +24,7 @@ def _advance(state: tl.tensor, token: Value, DECAY: tl.constexpr) -> Value:
     return tl.sum(state * q, 1), state
 
 
-def step(p: DeltaRule, out: Tensor, final: Tensor | None, indices: Any, accepted: Any) -> None:
-    config = STEP_TABLE.lookup("dplr.step_v_first" if p.v_first else "dplr.step", 4, p.k.shape[3])
-    fused_recurrent(p, out, final, indices, accepted, config, _advance, p.decay)
+def step(p: DeltaRule, out: Tensor, final_state: Tensor | None, indices: PoolIndices) -> None:
+    name = "dplr.step_v_first" if p.state_v_first else "dplr.step"
+    config = STEP_TABLE.lookup(name, 4, p.k.shape[3])
+    fused_recurrent(p, out, final_state, indices, config, _advance, p.decay)

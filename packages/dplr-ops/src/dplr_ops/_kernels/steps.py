@@ -26,7 +26,7 @@ from dplr_ops._kernels.decay import (
     token_sums,
     wide_operand,
 )
-from dplr_ops._kernels.triangles import centring, masked, ones_under, without_first_token
+from dplr_ops._kernels.triangles import centred_weights, masked, ones_under, without_first_token
 from ops_common._kernels.tile import (
     LOG2E,
     Value,
@@ -43,8 +43,8 @@ from ops_common._linear._kernels.segments import Segment
 from ops_common._linear._kernels.state_io import Block
 
 
-class Scan(NamedTuple):
-    """What a program's steps share. The first eleven are opened rows."""
+class ScanRows(NamedTuple):
+    """What a program's steps share. The operands are opened at its batch row and head."""
 
     q: Value
     k: Value
@@ -63,11 +63,11 @@ class Scan(NamedTuple):
     segment: Segment
     block: Block
     triangle: tl.tensor
-    """The `bit_mask` of a token and those that the scan meets before it."""
+    """The causal `bit_mask`, with its diagonal, in the scan's direction."""
 
 
 @triton.jit
-def _chunk(x: Scan, step: tl.tensor, REVERSE: tl.constexpr) -> Value:
+def _chunk(x: ScanRows, step: tl.tensor, REVERSE: tl.constexpr) -> Value:
     """A step's slot and first token, and its segment's end."""
     CHUNK: tl.constexpr = x.triangle.shape[0]
     if REVERSE:
@@ -76,14 +76,14 @@ def _chunk(x: Scan, step: tl.tensor, REVERSE: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _keep_state(states: Value, x: Scan, slot: tl.tensor, state: tl.tensor) -> None:
+def _keep_state(states: Value, x: ScanRows, slot: tl.tensor, state: tl.tensor) -> None:
     if states is not None:
         key = open_rows(x.totals, slot, x.block.head).width
         store_tile(open_rows(states, slot, x.block.head), 0, key, state, x.block.row)
 
 
 @triton.jit
-def _write(target: Value, x: Scan, start: tl.tensor, tile: tl.tensor) -> None:
+def _write(target: Value, x: ScanRows, start: tl.tensor, tile: tl.tensor) -> None:
     if target is not None:
         rows = open_rows(target, x.segment.batch, x.block.head)
         store_tile(rows, start, x.segment.stop, tile, x.block.row)
@@ -97,7 +97,7 @@ def _scores(reader: tl.tensor, writer: tl.tensor, visible: tl.tensor) -> tl.tens
 @triton.jit
 def fused_step(
     state: tl.tensor,
-    x: Scan,
+    x: ScanRows,
     out: Value,
     states: Value,
     updates: Value,
@@ -106,7 +106,7 @@ def fused_step(
     DECAY: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> tl.tensor:
-    """A mild chunk in bfloat16, scores and all. A `[K, V]` state keeps the scores in registers.
+    """A mild chunk in bfloat16, scores included. They stay in registers as the state is `[K, V]`.
 
     `strict` is `x.triangle` without its diagonal.
     """
@@ -119,7 +119,7 @@ def fused_step(
     g = log_decay(load_tile(x.w, start, stop, CHUNK, K, CLEAR=False), stop - start, DECAY)
     if REVERSE:
         entering, leaving = exp(0.5 * total), exp(0.5 * total)
-        sums = token_sums(centring(strict, start), split(g, v.dtype)) * LOG2E
+        sums = token_sums(centred_weights(strict, start), split(g, v.dtype)) * LOG2E
     else:
         entering, leaving = state_factors(load_row(x.w_rows, start, K), total, CHUNK, DECAY)
         summed = without_first_token(x.triangle)
@@ -172,14 +172,13 @@ def _stored(
 @triton.jit
 def stored_step(
     state: tl.tensor,
-    x: Scan,
+    x: ScanRows,
     out: Value,
     states: Value,
     updates: Value,
     step: tl.tensor,
     before: tl.tensor,
-    DECAY: tl.constexpr,
-    PRECISION: tl.constexpr,
+    NUMERICS: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> tl.tensor:
     """Any chunk, from its stored scores. Rows decay from its start or to its end, with no anchor.
@@ -187,14 +186,14 @@ def stored_step(
     Everything is transposed, so that eight warps can share the `[V, K]` state and repeat no work.
     `before` has ones in the strict lower triangle.
     """
+    PRECISION: tl.constexpr = NUMERICS.precision
     CHUNK: tl.constexpr = before.shape[0]
     K: tl.constexpr = state.shape[1]
     slot, start, stop = _chunk(x, step, REVERSE)
     w = load_tile(x.w, start, stop, CHUNK, K, CLEAR=False).T
     v = load_tile(x.v, start, stop, CHUNK, state.shape[0], CLEAR=False, column=x.block.row).T
-    g = log_decay(w, stop - start, DECAY, FLOOR=True, AXIS=1)
-    DTYPE: tl.constexpr = v.dtype
-    parts, rounded, v = split(g, DTYPE), wide_operand(state, DTYPE, PRECISION), widened(v)
+    g = log_decay(w, stop - start, NUMERICS.decay, FLOOR=True, AXIS=1)
+    parts, rounded, v = split(g, NUMERICS.dtype), wide_operand(state, NUMERICS), widened(v)
     _keep_state(states, x, slot, rounded.T)
 
     reach = token_sums(before if REVERSE else before.T, parts, ON_RIGHT=True)
@@ -217,12 +216,12 @@ def stored_step(
         u = tl.dot(
             recalled, _stored(x.inverses, start, stop, CHUNK, REVERSE), input_precision=PRECISION
         )
-    u = wide_operand(u, DTYPE, PRECISION)
+    u = wide_operand(u, NUMERICS)
     _write(updates, x, start, u.T)
     if out is not None:
         scores = _stored(x.ak if REVERSE else x.qb, start, stop, CHUNK, REVERSE)
         o = tl.dot(u, scores, o, input_precision=PRECISION)
-        _write(out, x, start, to_type(o if REVERSE else o * x.scale, DTYPE).T)
+        _write(out, x, start, to_type(o if REVERSE else o * x.scale, NUMERICS.dtype).T)
 
     state *= exp(load_totals(open_rows(x.totals, slot, x.block.head), 0, K))[None, :]
     reach = token_sums(before.T if REVERSE else before, parts, ON_RIGHT=True)

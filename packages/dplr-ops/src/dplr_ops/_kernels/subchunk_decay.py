@@ -1,8 +1,8 @@
-"""Any decay, by halving a chunk again and again.
+"""Scores under a decay of any strength, by recursively halving the chunk into blocks.
 
-Tokens i > j part at one level, where i is in the later half of a block and j in the earlier. Their
-decay is split at that block's middle, so that both factors are at most 1. Each exponent is a sum of
-its own, since differences of long sums lose digits.
+Each pair of tokens i > j has one *level*, at which i is in the later half of a block and j in the
+earlier half. Their decay is factored at that block's middle, so both factors are at most 1. Each
+exponent is summed directly, since a difference of two long sums loses digits.
 
 With q' = q e^g, both q' and a read the state before their own token, and take the same factors. At
 one level a token either reads or writes, so two tiles hold all four operands:
@@ -25,7 +25,7 @@ class Level(NamedTuple):
     """A column: 1 for the tokens in their block's later half."""
     earlier: tl.tensor
     pairs: tl.tensor
-    """1 for the pairs that part here, in both triangles."""
+    """1 for the pairs of this level, in both triangles."""
     to_middle: tl.tensor
     """1 at the tokens between each row and its block's middle."""
     to_middle_T: tl.tensor
@@ -37,10 +37,10 @@ def level_count(chunk: int) -> int:
 
 
 @triton.jit
-def partings(CHUNK: tl.constexpr, token: tl.tensor) -> tl.tensor:
-    """For each pair, the level from 1 that parts it, with the sign of i − j.
+def pair_levels(CHUNK: tl.constexpr, token: tl.tensor) -> tl.tensor:
+    """Each pair's level, counted from 1, with the sign of i − j.
 
-    It takes a loop's `token` for the reason that `centring` gives.
+    It takes a loop's `token` for the reason that `centred_weights` gives.
     """
     differing = (tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]).to(tl.float32)
     level = level_count(CHUNK) + 127 + (token >> 31) - (differing.to(tl.int32, bitcast=True) >> 23)
@@ -64,12 +64,12 @@ def ones_where(x: tl.tensor, RELATION: tl.constexpr, level: Value) -> tl.tensor:
 
 
 @triton.jit
-def level_at(parted: tl.tensor, level: Value) -> Level:
-    """`parted` comes from `partings`, and `level` counts from 1."""
-    CHUNK: tl.constexpr = parted.shape[0]
+def level_at(levels: tl.tensor, level: Value) -> Level:
+    """`levels` comes from `pair_levels`, and `level` counts from 1."""
+    CHUNK: tl.constexpr = levels.shape[0]
     later = (tl.arange(0, CHUNK) << level) & CHUNK != 0
-    inward = parted * tl.where(later, 1.0, -1.0).to(tl.bfloat16)[:, None]
-    outward = parted * tl.where(later, -1.0, 1.0).to(tl.bfloat16)[None, :]
+    inward = levels * tl.where(later, 1.0, -1.0).to(tl.bfloat16)[:, None]
+    outward = levels * tl.where(later, -1.0, 1.0).to(tl.bfloat16)[None, :]
     return Level(
         tl.where(later, 1.0, 0.0).to(tl.bfloat16)[:, None],
         tl.where(later, 0.0, 1.0).to(tl.bfloat16)[:, None],
@@ -80,20 +80,21 @@ def level_at(parted: tl.tensor, level: Value) -> Level:
 
 
 @triton.jit
-def pinned_zeros(parted: tl.tensor, parts: Value, DTYPE: tl.constexpr) -> tl.tensor:
+def pinned_zeros(levels: tl.tensor, parts: Value, DTYPE: tl.constexpr) -> tl.tensor:
     """Adding these puts a tile in the tensor cores' layout once, and not at every level."""
-    return wide_ranged(tl.dot(parted, parts[0]) * 0.0, DTYPE)
+    return wide_ranged(tl.dot(levels, parts[0]) * 0.0, DTYPE)
 
 
 @triton.jit
 def own_items(
     hard: tl.tensor, items: tl.tensor, group: tl.tensor, lanes: tl.tensor, least: Value
 ) -> Value:
-    """The range of (slot, head) pairs that a program goes through, if any has the `least` verdict.
+    """The range of (slot, head) pairs that a program goes through, or an empty range.
 
-    A program has up to 32, which `lanes` counts, since even one that exits at once takes time.
+    It is empty unless one's kind is at least `least`. A program takes up to 32 pairs, indexed by
+    `lanes`, because even a program that exits at once takes time to launch.
     """
     first = tl.program_id(0) * group
     end = tl.minimum(first + group, items)
-    verdicts = tl.load(hard + first + lanes, mask=first + lanes < end, other=0)
-    return first, tl.where(tl.max(verdicts, 0) >= least, end, first)
+    kinds = tl.load(hard + first + lanes, mask=first + lanes < end, other=0)
+    return first, tl.where(tl.max(kinds, 0) >= least, end, first)

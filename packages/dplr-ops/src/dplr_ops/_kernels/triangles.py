@@ -1,4 +1,4 @@
-"""Masks over a chunk's pairs of tokens, made so that two entries share an instruction."""
+"""Masks over a chunk's pairs of tokens, in 16 bits so that one instruction masks two entries."""
 
 import triton
 import triton.language as tl
@@ -12,7 +12,7 @@ def lag(CHUNK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _pinned_differences(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """xᵢ − yⱼ as a product, which pins whatever is made from it to the tensor cores' layout."""
+    """xᵢ − yⱼ as a product, so that values derived from it keep the tensor cores' layout."""
     term = tl.arange(0, 16)[None, :]
     left = tl.where(term == 0, x[:, None], tl.where(term == 1, 1, 0)).to(tl.float16)
     right = tl.where(term == 0, 1, tl.where(term == 1, -y[:, None], 0)).to(tl.float16)
@@ -35,8 +35,9 @@ def bit_mask(x: tl.tensor) -> tl.tensor:
 def after_first_token(CHUNK: tl.constexpr) -> tl.tensor:
     """The `bit_mask` of 0 < j ≤ i.
 
-    One product makes it whole. Cut from `pinned_lag(CHUNK) + 1`, it is miscompiled by ptxas: to a
-    constant under Triton 3.9 if cut by a mask, and under Triton 3.6 if cut by a factor.
+    It comes from a single product because ptxas miscompiles the obvious forms. Clearing the first
+    column of `pinned_lag(CHUNK) + 1` gives a constant: with a mask under Triton 3.9, and with a
+    factor under Triton 3.6.
     """
     token = tl.arange(0, CHUNK)
     return bit_mask(_pinned_differences(token + 1, tl.where(token == 0, CHUNK, token)))
@@ -55,11 +56,11 @@ def masked(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def centring(upper: tl.tensor, token: tl.tensor) -> tl.tensor:
+def centred_weights(upper: tl.tensor, token: tl.tensor) -> tl.tensor:
     """The weights of the backward's G − m: −½ under the strict `upper` triangle's mask, else ½.
 
-    For Hopper, ptxas may give away the registers of a left operand that a loop never changes. So
-    the weights take in the sign of the loop's `token`, which the compiler cannot know to be 0.
+    On Hopper, ptxas may wrongly reuse the registers of a loop-invariant left operand of wgmma. So
+    the weights depend on the sign bit of the loop's `token`, which the compiler cannot know is 0.
     """
     half = (0x3F00 | token >> 31).to(tl.int16)
     return (upper & -0x8000 | half).to(tl.bfloat16, bitcast=True)
@@ -67,5 +68,5 @@ def centring(upper: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def ones_under(mask: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """Weights of 1 under a `bit_mask`. It takes a `token` for the reason that `centring` gives."""
+    """Weights of 1 under a `bit_mask`. `centred_weights` says why it takes a `token`."""
     return (mask & 0x3F80 | (token >> 31).to(tl.int16)).to(tl.bfloat16, bitcast=True)

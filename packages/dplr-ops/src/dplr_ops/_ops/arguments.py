@@ -1,8 +1,8 @@
 """The argument checks that the ops share."""
 
 import numbers
-from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, get_args
 
 from dplr_ops._problems import DeltaRule
 from ops_common._runtime.checks import (
@@ -59,17 +59,27 @@ def check_hints(
     refuse_option("cp_context", cp_context)
 
 
-def check_delta_rule(*arguments: Any) -> DeltaRule:
-    """The problem's fields, then the caller's names for its six rows.
+class Options(NamedTuple):
+    """The ops' arguments that are not tensors, as the caller gave them."""
 
-    The state and the offsets are left unchecked.
-    """
-    *rows, initial_state, cu_seqlens, scale, decay, v_first, names = arguments
-    check_rows(dict(zip(names, rows, strict=True)))
-    check_decay(decay)
-    scale = resolve_scale("scale", scale, rows[0].shape[3])
-    settings = scale, decay, check_flag("state_v_first", v_first)
-    return DeltaRule._make([*rows, initial_state, cu_seqlens, *settings])
+    scale: Any
+    decay: Any
+    state_v_first: Any
+    names: tuple[str, ...]
+    """The op's own names for the problem's six inputs."""
+
+
+def check_delta_rule(tensors: Sequence[Any], options: Options) -> DeltaRule:
+    """`tensors` are the problem's. `initial_state` and `cu_seqlens` are checked later."""
+    q, k, v, a, b, w, initial_state, cu_seqlens = tensors
+    check_rows(dict(zip(options.names, (q, k, v, a, b, w), strict=True)))
+    check_decay(options.decay)
+    return DeltaRule(
+        *(q, k, v, a, b, w, initial_state, cu_seqlens),
+        scale=resolve_scale("scale", options.scale, q.shape[3]),
+        decay=options.decay,
+        state_v_first=check_flag("state_v_first", options.state_v_first),
+    )
 
 
 def refuse_no_scale(scale: Any) -> None:

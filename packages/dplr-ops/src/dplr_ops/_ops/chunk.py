@@ -1,6 +1,5 @@
 """`chunk_dplr_delta_rule` and `chunk_rwkv7`: one operator in two argument orders."""
 
-import torch
 from torch import Tensor
 
 import dplr_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
@@ -8,48 +7,20 @@ from dplr_ops._ops.arguments import (
     DPLR_NAMES,
     RWKV7_NAMES,
     Decay,
+    Options,
     check_delta_rule,
     check_hints,
     refuse_no_scale,
 )
-from dplr_ops._problems import SCHEMA, DeltaRule, allocate_saved
+from dplr_ops._problems import DeltaRule, Saved
 from dplr_ops._torch.activations import activated
-from ops_common._linear.operator import Recurrence, check_sequences, operator_offsets
-from ops_common._runtime.backends import Backend, choose_backend
-from ops_common._runtime.checks import check_flag
-from ops_common._runtime.distributed import Group, describe, failing_together, own_shard
-from ops_common._runtime.dtypes import autocast, promote
+from ops_common._linear.chunk import Chunked
+from ops_common._runtime.backends import Backend
+from ops_common._runtime.distributed import Group, failing_together
 
-_OPERATOR = Recurrence("dplr_ops", "delta_rule", DeltaRule, SCHEMA, allocate_saved)
-
-
-def chunked(
-    p: DeltaRule,
-    with_final: bool,
-    backend: str,
-    cp_group: Group | None = None,
-    names: tuple[str, ...] = DPLR_NAMES,
-) -> tuple[Tensor, Tensor | None]:
-    """The op, on a checked problem that holds the caller's own tensors."""
-    v, shard = autocast(p.v), own_shard(cp_group, p.v.shape[1])
-    operands = promote(p.q, p.k, v, p.a, p.b)
-    chosen = choose_backend(backend, operands[0])
-    w = p.w.float() if chosen == "triton" and p.w.dtype == torch.float64 else p.w
-    q, k, values, a, b = operands
-    p = p._replace(q=q, k=k, v=values, a=a, b=b, w=w, cu_seqlens=operator_offsets(p, chosen, shard))
-    names = *names, "initial_state", "decay", "state_v_first"
-    call = shard.group and describe(names, [*p.per_token.values(), p.initial, p.decay, p.v_first])
-    if chosen == "torch":
-        p = activated(p)
-    out, final = _OPERATOR(chosen, p, with_final, shard, call)
-    return out.to(v.dtype), final
-
-
-def _run(
-    p: DeltaRule, with_final: bool, backend: str, cp_group: Group | None, names: tuple[str, ...]
-) -> tuple[Tensor, Tensor | None]:
-    check_sequences(p.k, p.v, p.cu_seqlens, p.initial, p.v_first, "H")
-    return chunked(p, check_flag("output_final_state", with_final), backend, cp_group, names)
+CHUNKED = Chunked(
+    "dplr_ops", DeltaRule, Saved, operands=("q", "k", "v", "a", "b"), heads="H", activated=activated
+)
 
 
 def chunk_dplr_delta_rule(
@@ -101,8 +72,8 @@ def chunk_dplr_delta_rule(
     with failing_together(cp_group):
         check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
         tensors = q, k, v, a, b, gk, initial_state, cu_seqlens
-        p = check_delta_rule(*tensors, scale, "log", state_v_first, DPLR_NAMES)
-        return _run(p, output_final_state, backend, cp_group, DPLR_NAMES)
+        p = check_delta_rule(tensors, Options(scale, "log", state_v_first, DPLR_NAMES))
+        return CHUNKED(p, output_final_state, backend, cp_group, names={"w": "gk"})
 
 
 def chunk_rwkv7(
@@ -141,5 +112,5 @@ def chunk_rwkv7(
         check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
         tensors = r, k, v, a, b, w, initial_state, cu_seqlens
         refuse_no_scale(scale)
-        p = check_delta_rule(*tensors, scale, decay, state_v_first, RWKV7_NAMES)
-        return _run(p, output_final_state, backend, cp_group, RWKV7_NAMES)
+        p = check_delta_rule(tensors, Options(scale, decay, state_v_first, RWKV7_NAMES))
+        return CHUNKED(p, output_final_state, backend, cp_group, names={"q": "r"})

@@ -6,18 +6,17 @@ from dplr_ops._ops.arguments import (
     DPLR_NAMES,
     RWKV7_NAMES,
     Decay,
+    Options,
     check_delta_rule,
     refuse_no_scale,
 )
-from dplr_ops._ops.chunk import chunked
-from dplr_ops._problems import SCHEMA, DeltaRule
+from dplr_ops._ops.chunk import CHUNKED
 from ops_common._linear.fused_recurrent import FusedRecurrent
+from ops_common._linear.pools import PoolIndices
 from ops_common._runtime.backends import Backend
 from ops_common._runtime.checks import check_flag
 
-_FUSED_RECURRENT = FusedRecurrent(
-    "dplr_ops", DeltaRule, SCHEMA, operands=5, heads="H", check=check_delta_rule, chunked=chunked
-)
+_FUSED_RECURRENT = FusedRecurrent(CHUNKED, check_delta_rule)
 
 
 def fused_recurrent_dplr_delta_rule(
@@ -56,10 +55,10 @@ def fused_recurrent_dplr_delta_rule(
     """
     if check_flag("reverse", reverse):
         raise ValueError("reverse is not supported: it must be False, got True")
-    tensors = q, k, v, a, b, gk, initial_state, cu_seqlens, state_indices, num_accepted_tokens
-    return _FUSED_RECURRENT(
-        tensors, output_final_state, backend, scale, decay, state_v_first, DPLR_NAMES
-    )
+    tensors = q, k, v, a, b, gk, initial_state, cu_seqlens
+    indices = PoolIndices(state_indices, num_accepted_tokens)
+    options = Options(scale, decay, state_v_first, DPLR_NAMES)
+    return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend)
 
 
 def fused_recurrent_rwkv7(
@@ -86,7 +85,7 @@ def fused_recurrent_rwkv7(
     returned by default.
     """
     refuse_no_scale(scale)
-    tensors = r, k, v, a, b, w, initial_state, cu_seqlens, state_indices, num_accepted_tokens
-    return _FUSED_RECURRENT(
-        tensors, output_final_state, backend, scale, decay, state_v_first, RWKV7_NAMES
-    )
+    tensors = r, k, v, a, b, w, initial_state, cu_seqlens
+    indices = PoolIndices(state_indices, num_accepted_tokens)
+    options = Options(scale, decay, state_v_first, RWKV7_NAMES)
+    return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend)

@@ -1,7 +1,6 @@
 """The PyTorch backend. It computes in float32, or float64 if given that."""
 
-from dplr_ops._torch.activations import activated
-from dplr_ops._torch.recurrence import delta_rule, delta_rule_backward
+from dplr_ops._torch.recurrence import backward, forward
 from dplr_ops._torch.step import advance
 
-__all__ = ["activated", "advance", "delta_rule", "delta_rule_backward"]
+__all__ = ["advance", "backward", "forward"]

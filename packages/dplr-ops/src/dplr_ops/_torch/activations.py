@@ -16,6 +16,6 @@ def activated(p: DeltaRule) -> DeltaRule:
         g = -g.clamp(max=math.log(-LOWEST_DECAY)).exp()
     elif p.decay == "logit":
         g = -math.exp(-0.5) * sigmoid(g)
-    initial = None if p.initial is None else p.initial.to(dtype)
+    initial_state = None if p.initial_state is None else p.initial_state.to(dtype)
     g = g.clamp(min=LOWEST_DECAY)
-    return DeltaRule(q, k, v, a, b, g, initial, p.cu_seqlens, p.scale, "log", p.v_first)
+    return DeltaRule(q, k, v, a, b, g, initial_state, p.cu_seqlens, p.scale, "log", p.state_v_first)

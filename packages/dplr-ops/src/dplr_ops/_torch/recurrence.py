@@ -19,7 +19,7 @@ def _stack(*tiles: Tensor) -> Tensor:
 
 
 class _DplrRule(ChunkedRule):
-    """Tensors are `[B, slots, H, rows, …]`. `readers` has q above a, and `writers` k above b."""
+    """Tensors are `[B, slots, H, rows, …]`. `readers` stacks q and a, and `writers` k and b."""
 
     CHUNK = 32
 
@@ -45,7 +45,7 @@ class _DplrRule(ChunkedRule):
         self.inverse = invert_unit_lower(-self.pairs[..., self.chunk :, self.chunk :])
 
     def levels(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """The tokens from each row to its block's middle, their decay, and the pairs that meet."""
+        """For each level: the tokens from a row to its block's middle, their decay, the pairs."""
         for level in range(self.chunk.bit_length() - 1):
             later = self.row >> level & 1 == 1
             span = torch.where(later, self.before, self.after)
@@ -53,7 +53,7 @@ class _DplrRule(ChunkedRule):
             yield span, (span @ self.g).exp(), later & ((self.row ^ self.row.T) >> level == 1)
 
     def step(self, v: Tensor) -> Step:
-        """The updates are V above U."""
+        """The updates stack V and U."""
         a, writers = (self.readers * self.read)[..., self.chunk :, :], self.writers * self.write
         within = self.pairs[..., self.chunk :, : self.chunk] @ v
 
@@ -64,7 +64,7 @@ class _DplrRule(ChunkedRule):
         return step
 
     def reverse_step(self, do: Tensor) -> Step:
-        """The updates are dO above Z."""
+        """The updates stack dO and Z."""
         b, readers = (self.writers * self.write)[..., self.chunk :, :], self.readers * self.read
         within = self.pairs[..., : self.chunk, self.chunk :].mT @ do
 
@@ -80,7 +80,7 @@ class _DplrRule(ChunkedRule):
 
     def gradients(
         self, do: Tensor, states: Tensor, values: Tensor, h: Tensor, d_reads: Tensor
-    ) -> tuple[Tensor, ...]:
+    ) -> dict[str, Tensor]:
         dv = (self.writers * self.write)[..., : self.chunk, :] @ h + self.pairs[
             ..., : self.chunk
         ].mT @ d_reads
@@ -102,7 +102,7 @@ class _DplrRule(ChunkedRule):
         dq, da = d_readers.chunk(2, -2)
         dk, db = (d_writers + d_own.mT @ self.q).chunk(2, -2)
         dq = (dq * self.g.exp() + d_own @ self.writers) * self.scale
-        return dq, dk, dv, da, db, dg
+        return {"q": dq, "k": dk, "v": dv, "a": da, "b": db, "w": dg}
 
 
-delta_rule, delta_rule_backward = _DplrRule.forward, _DplrRule.backward
+forward, backward = _DplrRule.forward, _DplrRule.backward

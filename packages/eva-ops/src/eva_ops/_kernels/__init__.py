@@ -13,14 +13,20 @@ from eva_ops._kernels.grad_q import grad_q
 from eva_ops._kernels.grad_summaries import grad_summaries
 from eva_ops._kernels.operands import Operands, aligned_pooling
 from eva_ops._kernels.summarise import summarise
-from eva_ops._problems import Aggregation, Pooling
+from eva_ops._problems import Aggregation, Pooling, Saved
 from ops_common._kernels.operands import aligned, staged
 from ops_common._runtime.plans import opaque
 
 
 def pool(outputs: list[Tensor], p: Pooling, summaries: int, save: bool) -> None:
-    with staged(*outputs[:4]) as rows:
-        summarise(aligned_pooling(p), rows[:2], saved=rows[2:] + outputs[4:])
+    pooled_k, pooled_v, *rest = outputs
+    saved = Saved(*rest) if save else None
+    with staged(pooled_k, pooled_v) as pooled:
+        if saved is None:
+            summarise(aligned_pooling(p), pooled, None)
+        else:
+            with staged(saved.mean_k, saved.mean_v) as (mean_k, mean_v):
+                summarise(aligned_pooling(p), pooled, saved._replace(mean_k=mean_k, mean_v=mean_v))
 
 
 @opaque
@@ -32,15 +38,16 @@ def _finish_sums(grads: list[Tensor], sums: Tensor) -> None:
 def pool_backward(
     outputs: list[Tensor], p: Pooling, saved: list[Tensor], d_pooled: list[Tensor]
 ) -> None:
-    p = aligned_pooling(p)
-    with staged(*outputs[:2]) as (dk, dv):
+    p, (*rows, d_mu, d_phi) = aligned_pooling(p), outputs
+    with staged(*rows) as (dk, dv):
         sums = grad_pool(p, pooling_inputs(p.mu, p.phi, saved, d_pooled), dk, dv)
-    _finish_sums(outputs[2:], sums)
+    _finish_sums([d_mu, d_phi], sums)
 
 
 def aggregate(outputs: list[Tensor], a: Aggregation) -> None:
-    with staged(outputs[0]) as (out,):
-        attend(Operands(a), out, outputs[1])
+    out, lse = outputs
+    with staged(out) as (buffer,):
+        attend(Operands(a), buffer, lse)
 
 
 @opaque
@@ -54,11 +61,12 @@ def aggregate_backward(
     outputs: list[Tensor], a: Aggregation, out: Tensor, lse: Tensor, d_out: Tensor
 ) -> None:
     x, out, d_out = Operands(a), aligned(out), aligned(d_out)
-    statistics = lse.new_empty(*lse.shape, 2)
-    with staged(*outputs[:3]) as (dq, dk, dv):
+    statistics, (*rows, d_pooled_k, d_pooled_v) = lse.new_empty(*lse.shape, 2), outputs
+    with staged(*rows) as (dq, dk, dv):
         grad_q(x, out, d_out, lse, dq, statistics)
         grad_kv(x, d_out, statistics, dk, dv)
-    for output, grad in zip(outputs[3:], grad_summaries(x, d_out, statistics), strict=True):
+    d_pooled = grad_summaries(x, d_out, statistics)
+    for output, grad in zip((d_pooled_k, d_pooled_v), d_pooled, strict=True):
         _pad_summaries(output, grad)
 
 
@@ -75,9 +83,10 @@ def attention_backward(
 ) -> None:
     x, out, d_out = Operands(a), aligned(out), aligned(d_out)
     statistics, sums = lse.new_empty(*lse.shape, 2), allocate_sums(x, d_out)
-    with staged(*outputs[:3]) as (dq, dk, dv):
+    *rows, d_mu, d_phi = outputs
+    with staged(*rows) as (dq, dk, dv):
         grad_q(x, out, d_out, lse, dq, statistics)
         d_pooled = grad_summaries(x, d_out, statistics)
         d_pooled = return_gradients(group, d_pooled, a.k.shape[2] // a.chunk)
         grad_kv(x, d_out, statistics, dk, dv, pooling_inputs(mu, phi, saved, d_pooled), sums)
-    _finish_sums(outputs[3:], sums)
+    _finish_sums([d_mu, d_phi], sums)

@@ -6,28 +6,28 @@ from torch import Tensor
 
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import ASSERTING
-from ops_common._kernels.tile import assert_offsets
+from ops_common._kernels.tile import load_cu_seqlens
 from ops_common._linear._kernels.chunks import last_start
 from ops_common._runtime.sizes import cdiv
 
 _OFFSETS_BLOCK, _IDS_BLOCK = 256, 4096
 
 
-@triton.jit(do_not_specialize=["offsets", "sequences", "length"])
+@triton.jit(do_not_specialize=["cu_seqlens", "sequences", "length"])
 def _eva_bounds_of_offsets(
-    bounds: tl.tensor,
-    offsets: tl.tensor,
+    doc_bounds: tl.tensor,
+    cu_seqlens: tl.tensor,
     sequences: tl.tensor,
     length: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    assert_offsets(offsets, token, sequences, length)
+    load_cu_seqlens(cu_seqlens, token, sequences, length)
     # One more sequence stands for the padding past the last offset.
-    sequence = last_start(offsets, sequences + 1, token, None)
+    sequence = last_start(cu_seqlens, sequences + 1, token, None)
     real = sequence < sequences
-    start, stop = tl.load(offsets + sequence), tl.load(offsets + sequence + 1, real, length)
-    entry = bounds + token.to(tl.int64) * 3
+    start, stop = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1, real, length)
+    entry = doc_bounds + token.to(tl.int64) * 3
     tl.store(entry, start, token < length)
     tl.store(entry + 1, stop, token < length)
     tl.store(entry + 2, tl.where(real, start, -1), token < length)
@@ -40,7 +40,7 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["ids", "per_row", "per_token", "length", "overhang"])
 def _eva_bounds_of_ids(
-    bounds: tl.tensor,
+    doc_bounds: tl.tensor,
     ids: tl.tensor,
     per_row: tl.tensor,
     per_token: tl.tensor,
@@ -61,7 +61,7 @@ def _eva_bounds_of_ids(
         began = tl.where(inside & (step > 0) & (own != previous), step, opened)
         began = tl.associative_scan(began, 0, _larger)
         opened = tl.max(began)
-        entry = bounds + (row * length + token) * 3
+        entry = doc_bounds + (row * length + token) * 3
         if backwards:
             tl.store(entry + 1, length - began + tl.where(began == 0, overhang, 0), inside)
         else:
@@ -70,14 +70,16 @@ def _eva_bounds_of_ids(
 
 
 def find_documents(
-    bounds: Tensor, doc_ids: Tensor | None, cu_seqlens: Tensor | None, sharded: bool
+    doc_bounds: Tensor, doc_ids: Tensor | None, cu_seqlens: Tensor | None, sharded: bool
 ) -> None:
-    batch, length, _ = bounds.shape
+    batch, length, _ = doc_bounds.shape
     if cu_seqlens is not None:
         count = cu_seqlens.shape[0]
         grid = (cdiv(length + count, _OFFSETS_BLOCK),)
         sizes = count - 1, length, _OFFSETS_BLOCK
-        launch(_eva_bounds_of_offsets, grid, bounds, cu_seqlens.contiguous(), *sizes, **ASSERTING)
+        launch(
+            _eva_bounds_of_offsets, grid, doc_bounds, cu_seqlens.contiguous(), *sizes, **ASSERTING
+        )
     elif doc_ids is not None:
         layout = *doc_ids.stride(), length, int(sharded), _IDS_BLOCK
-        launch(_eva_bounds_of_ids, (batch, 2), bounds, doc_ids, *layout, num_warps=16)
+        launch(_eva_bounds_of_ids, (batch, 2), doc_bounds, doc_ids, *layout, num_warps=16)

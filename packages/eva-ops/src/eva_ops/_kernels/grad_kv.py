@@ -34,7 +34,7 @@ def _eva_grad_kv(
     statistics: tl.tensor,
     pooling: Value,
     sums: Value,
-    bounds: Value,
+    doc_bounds: Value,
     scale: tl.float32,
     slots: tl.tensor,
     heads: tl.tensor,
@@ -51,7 +51,7 @@ def _eva_grad_kv(
     PRECISION: tl.constexpr,
 ) -> None:
     batch, head, slot = place(slots, heads)
-    row = Row(bounds, batch, length, window, chunk, summaries, earlier)
+    row = Row(doc_bounds, batch, length, window, chunk, summaries, earlier)
     scale = tl.cast(scale, tl.float32)
 
     start, tiles = token_tiles(row, slot, RESIDENT)

@@ -9,7 +9,8 @@ Every term is a matrix product, so k and v stay in shared memory. Elementwise th
 registers beside dK and dV.
 
 When a chunk's tokens are alike, the differences cancel, and so do the sums since Σ u = Σ w = 0.
-That is why k̄ and v̄ are the forward's float32 ones, and why u and w enter in two halves.
+That is why k̄ and v̄ are the forward's float32 ones, and why u and w are each split into a
+rounded part and its rounding error.
 """
 
 from typing import Any, NamedTuple
@@ -21,8 +22,8 @@ from torch import Tensor
 
 from eva_ops._configs import TABLE
 from eva_ops._kernels.segments import SIZES, Document, Row, place, round_down
-from eva_ops._kernels.summarise import Saved, saved_operands
-from eva_ops._problems import Pooling
+from eva_ops._kernels.summarise import saved_operands
+from eva_ops._problems import Pooling, Saved
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import aligned, dot_precision, pointer_operand
 from ops_common._kernels.tile import (
@@ -64,12 +65,11 @@ def pooling_inputs(
     mu: Tensor, phi: Tensor, saved: list[Tensor], d_pooled: list[Tensor]
 ) -> PoolingInputs:
     mu_rows, phi_rows, x, y = (pointer_operand(aligned(t)) for t in (mu, phi, *d_pooled))
-    kept = saved_operands([*map(aligned, saved[:2]), *saved[2:]])
-    return PoolingInputs(mu_rows, phi_rows, kept, x, y)
+    return PoolingInputs(mu_rows, phi_rows, saved_operands(Saved(*saved)), x, y)
 
 
 def parameter_sums(k: Tensor, slots: int, width: int) -> Tensor:
-    """Room for each slot's share of dμ and dφ, as `[B, H, slots, 2, D]`."""
+    """Zeros for each slot's partial sums of dμ and dφ, as `[B, H, slots, 2, D]`."""
     return k.new_zeros(*k.shape[:2], slots, 2, width, dtype=torch.float32)
 
 

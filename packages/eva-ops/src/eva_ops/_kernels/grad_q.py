@@ -29,7 +29,7 @@ def _eva_grad_q(
     dq: Value,
     lse: tl.tensor,
     statistics: tl.tensor,
-    bounds: Value,
+    doc_bounds: Value,
     scale: tl.float32,
     slots: tl.tensor,
     heads: tl.tensor,
@@ -45,10 +45,10 @@ def _eva_grad_q(
     V: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    PACKED: tl.constexpr = bounds is not None
+    PACKED: tl.constexpr = doc_bounds is not None
     DENSE: tl.constexpr = masks is not None
     batch, head, slot = place(slots, heads)
-    row = Row(bounds, batch, length, window, chunk, summaries, earlier)
+    row = Row(doc_bounds, batch, length, window, chunk, summaries, earlier)
     kv_head = head // group
     tokens = open_rows(k, batch, kv_head), open_rows(v, batch, kv_head)
     pooled = open_rows(pooled_k, batch, kv_head), open_rows(pooled_v, batch, kv_head)

@@ -44,7 +44,7 @@ def _eva_grad_summaries(
     rounded_k: Value,
     rounded_v: Value,
     statistics: tl.tensor,
-    bounds: Value,
+    doc_bounds: Value,
     scale: tl.float32,
     slots: tl.tensor,
     parts: tl.tensor,
@@ -62,8 +62,8 @@ def _eva_grad_summaries(
     V: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    # Heads go in bands, each with its longest tiles first. A narrow band shares its queries in the
-    # cache; a wide one leaves only short tiles for the end.
+    # Heads are scheduled in groups, each with its longest tiles first. A small group reuses its
+    # queries from L2, and a large one leaves only short tiles for the last wave.
     program, per_head = tl.program_id(0), slots * parts
     band_start = program // (per_head * band) * band
     band = tl.minimum(band, tl.num_programs(0) // per_head - band_start)
@@ -72,7 +72,7 @@ def _eva_grad_summaries(
     slot, part = work // parts, work % parts
     batch, head = matrix // heads, matrix % heads
 
-    row = Row(bounds, batch, length, window, chunk, summaries, earlier)
+    row = Row(doc_bounds, batch, length, window, chunk, summaries, earlier)
     scale = tl.cast(scale, tl.float32)
     part_length = tl.cdiv(length, parts * STREAMED) * STREAMED
 
@@ -80,7 +80,7 @@ def _eva_grad_summaries(
     for _ in tl.range(tiles, disable_licm=True):
         document = document_at(row, anchor(row, start))
         stop = tl.minimum(start + RESIDENT, summaries)
-        if bounds is not None:
+        if doc_bounds is not None:
             stop = tl.minimum(stop, summary_at(row, document.stop))
         readers = Readers(
             tl.maximum(first_reader(row, document, start), part * part_length),
@@ -112,18 +112,19 @@ def _add_parts(total: Tensor, parts: Tensor) -> None:
 def grad_summaries(x: Operands, d_out: Tensor, statistics: Tensor) -> list[Tensor]:
     """The gradients of the pooled keys and values.
 
-    They are float32, unless bfloat16 will do: their readers round to it, and no rank adds to them.
+    They are bfloat16 if their readers would round to that and no other rank adds to them, and
+    otherwise float32.
     """
     config, (batch, heads, length, _) = x.config("eva.grad_summaries"), x.k.shape
     slots = cdiv(x.summaries, config.resident)
-    programs = _PROGRAMS_PER_PROCESSOR * gpu.current_device().processors
+    programs = _PROGRAMS_PER_PROCESSOR * gpu.current_device().sm_count
     parts = programs // torch.sym_max(slots * batch * heads, 1)
     parts = torch.sym_min(torch.sym_min(parts, length // _LEAST_PART), _MOST_PARTS)
     parts = torch.sym_max(parts, 1)
 
     rounds = x.k.dtype == torch.bfloat16 and x.earlier is None
     shapes = [(heads, x.summaries, t.shape[3]) for t in (x.k, x.v)]
-    allocate = x.k.new_zeros if x.bounds is not None and x.earlier else x.k.new_empty
+    allocate = x.k.new_zeros if x.doc_bounds is not None and x.earlier else x.k.new_empty
     rows = 0 if rounds and parts == 1 else batch * parts
     wide = [allocate(rows, *shape, dtype=torch.float32) for shape in shapes]
     rounded = [x.k.new_empty(batch, *shape) for shape in shapes if rounds]

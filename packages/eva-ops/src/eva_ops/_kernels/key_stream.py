@@ -24,7 +24,7 @@ class Run(NamedTuple):
 def plan_runs(
     segment: Segment, start: tl.tensor, stop: tl.tensor, TILE: tl.constexpr, DENSE: tl.constexpr
 ) -> Value:
-    """The whole run and the edge run of queries `start` to `stop`. Dense masks make all edge."""
+    """The whole and the edge run of queries `start` to `stop`. Dense masks leave only edge."""
     summaries = segment.summary_stop - segment.summary_start
     before = tl.where(segment.document.real, start - segment.start, 0)
     tokens = tl.where(segment.document.real, stop - segment.start, 0)
@@ -36,7 +36,7 @@ def plan_runs(
     )
     edge_tiles = edge_summaries + tl.cdiv(tokens, TILE) - whole_tokens
     if DENSE:
-        # If a kernel's only loop may be empty, ptxas makes its matrix products wait in turn.
+        # If a kernel's only loop may be empty, ptxas serialises its matrix products.
         edge_tiles = tl.maximum(edge_tiles, 1)
     edge = Run(
         segment.summary_start + whole_summaries * TILE,

@@ -39,28 +39,27 @@ class Operands:
     """What the four attention kernels have in common."""
 
     def __init__(self, a: Aggregation) -> None:
-        q, k, v, pooled_k, pooled_v, window_mask, chunk_mask, bounds, scale, window, chunk = a[:-1]
-        masks = window_mask, chunk_mask
-        self.q, self.k, self.v = aligned(q), aligned(k), aligned(v)
-        self.bounds, self.scale, self.window, self.chunk = bounds, scale, window, chunk
-        self.summaries, self.earlier = pooled_k.shape[2], a.earlier
-        if bounds is None:
+        self.q, self.k, self.v = aligned(a.q), aligned(a.k), aligned(a.v)
+        self.doc_bounds, self.scale, self.earlier = a.doc_bounds, a.scale, a.earlier
+        self.window, self.chunk, self.summaries = a.window, a.chunk, a.pooled_k.shape[2]
+        if a.doc_bounds is None:
             # No query sees the rest, and they may be uninitialised.
-            seen = (q.shape[2] - 1) // window * window // chunk
+            seen = (a.q.shape[2] - 1) // a.window * a.window // a.chunk
             seen += 0 if a.earlier is None else a.earlier
             self.summaries = torch.sym_min(self.summaries, seen)
         # A descriptor cannot be empty, so k and v then stand in. They are never read.
         self.pooled_k, self.pooled_v = self.k, self.v
         if self.summaries:
-            self.pooled_k = aligned(pooled_k.narrow(2, 0, self.summaries))
-            self.pooled_v = aligned(pooled_v.narrow(2, 0, self.summaries))
+            self.pooled_k = aligned(a.pooled_k.narrow(2, 0, self.summaries))
+            self.pooled_v = aligned(a.pooled_v.narrow(2, 0, self.summaries))
+        masks = a.window_mask, a.chunk_mask
         self.mask_operands: tuple[Any, ...] | None = None
         if any(mask is not None for mask in masks):
             self.mask_operands = tuple(self._mask_operand(mask) for mask in masks)
 
     @functools.cached_property
     def queues(self) -> list[Tensor]:
-        """The Gluon twins' counts of the tiles drawn: of queries, and of keys."""
+        """The atomic counters of the Gluon twins' tile schedulers: for queries, and for keys."""
         counts = self.q.new_zeros(2 * ALIGNMENT, dtype=torch.int32)
         return [counts.narrow(0, start, ALIGNMENT) for start in (0, ALIGNMENT)]
 
@@ -75,19 +74,19 @@ class Operands:
         return TABLE.lookup(name, self.q.itemsize, max(self.k.shape[3], self.v.shape[3]))
 
     def twin(self, config: Config, module: str, *others: Tensor) -> Any:
-        """The twins mask scores before they scale them, and divide by the scale."""
+        """The Gluon twins mask scores before scaling them, and divide by the scale."""
         tensors = self.q, self.k, self.v, self.pooled_k, self.pooled_v, *others
         return 1e-10 < self.scale < 1e10 and gluon_twin(config, module, *tensors)
 
     def slots(self, tile: int) -> int:
-        return count_slots(self.q.shape[2], self.window, tile, packed=self.bounds is not None)
+        return count_slots(self.q.shape[2], self.window, tile, packed=self.doc_bounds is not None)
 
     def streamed_keys(self, config: Config) -> list[Any]:
         return streamed(config, self.k, self.v, self.pooled_k, self.pooled_v)
 
     def arguments(self, config: Config) -> dict[str, Any]:
         return {
-            "bounds": self.bounds,
+            "doc_bounds": self.doc_bounds,
             "scale": self.scale,
             "group": self.q.shape[1] // self.k.shape[1],
             "length": self.q.shape[2],

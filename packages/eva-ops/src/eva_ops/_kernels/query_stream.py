@@ -60,7 +60,7 @@ def key_gradients(
     PRECISION: tl.constexpr,
 ) -> Value:
     """dK and dV of one tile, summed over the query heads that share it."""
-    PACKED: tl.constexpr = row.bounds is not None
+    PACKED: tl.constexpr = row.doc_bounds is not None
     DENSE: tl.constexpr = mask is not None
     # Computing dP right after the scores gained 5% on an H100, where registers allow it.
     EARLY_DP: tl.constexpr = not PACKED and not DENSE
@@ -86,7 +86,7 @@ def key_gradients(
                 if EDGE:
                     start = readers.start + tl.where(step < leading, step, step + whole) * TILE
                 else:
-                    # From the end, where neighbouring programs start too and share the cache.
+                    # Last to first, so that neighbouring programs read the same queries from L2.
                     start = readers.start + (leading + whole - 1 - step) * TILE
                 queries = start + tl.arange(0, TILE)
                 q_tile = load_tile(q_rows, start, stop, TILE, K, CLEAR=EDGE == 1 and PACKED)
@@ -104,7 +104,7 @@ def key_gradients(
                     if DENSE:
                         rows = open_rows(mask, row.batch, 0)
                         column = tl.multiple_of(readers.column, KEYS)
-                        # Hidden pairs turn negative, which takes fewer instructions than booleans.
+                        # Masked pairs turn negative, which takes fewer instructions than booleans.
                         reader |= -gather_rows(rows, queries, inside, KEYS, column).T.to(tl.int32)
                     p = tl.where(reader >= readers.first[:, None], p, 0.0)
                 dv = tl.dot(p.to(v.dtype), do_tile, dv, input_precision=PRECISION)

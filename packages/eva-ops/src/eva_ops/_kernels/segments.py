@@ -28,9 +28,9 @@ SIZES = ("slots", "heads", "length", "chunk", "summaries", "earlier")
 
 
 class Row(NamedTuple):
-    """One batch row. `bounds` points to the `[B, T, 3]` table of `_problems`, or is None."""
+    """One batch row. `doc_bounds` points to the `[B, T, 3]` table of `_problems`, or is None."""
 
-    bounds: Any
+    doc_bounds: Any
     batch: tl.tensor
     length: tl.tensor
     window: tl.tensor
@@ -74,7 +74,7 @@ def place(slots: tl.tensor, heads: tl.tensor) -> Value:
 @triton.jit
 def document_at(row: Row, token: tl.tensor) -> Document:
     """The document of a token, or of each in a vector. Later tokens get the last document."""
-    if row.bounds is None:
+    if row.doc_bounds is None:
         zero = token * 0
         start, stop = zero, zero + row.length
         if row.earlier is not None:
@@ -84,7 +84,7 @@ def document_at(row: Row, token: tl.tensor) -> Document:
         if row.earlier is not None:
             token = tl.maximum(token, 0)
         index = row.batch.to(tl.int64) * row.length + tl.minimum(token, row.length - 1)
-        entry = row.bounds + index * 3
+        entry = row.doc_bounds + index * 3
         origin = tl.load(entry + 2)
         return Document(tl.load(entry), tl.load(entry + 1), tl.maximum(origin, 0), origin >= 0)
 
@@ -139,7 +139,7 @@ def _tiles_among(index: tl.tensor, start: tl.tensor, stop: tl.tensor, TILE: tl.c
 @triton.jit
 def token_tiles(row: Row, slot: tl.tensor, TILE: tl.constexpr) -> Value:
     """The first token of a slot's first tile, and its number of tiles."""
-    if row.bounds is None:
+    if row.doc_bounds is None:
         per_window = tl.cdiv(row.window, TILE)
         return slot // per_window * row.window + slot % per_window * TILE, 1
     else:
@@ -150,7 +150,7 @@ def token_tiles(row: Row, slot: tl.tensor, TILE: tl.constexpr) -> Value:
 @triton.jit
 def summary_tiles(row: Row, slot: tl.tensor, TILE: tl.constexpr) -> Value:
     """The first summary of a slot's first tile, and its number of tiles."""
-    if row.bounds is None:
+    if row.doc_bounds is None:
         return slot * TILE, 1
     else:
         summaries = slot * TILE + tl.arange(0, TILE)

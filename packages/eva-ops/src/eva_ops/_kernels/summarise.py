@@ -2,11 +2,9 @@
 
     α = softmax(k·μ)      ω = softmax(s (k·φ − ‖k‖²/2))      k̄ = Σ α k      v̄ = Σ ω v
 
-A program takes several chunks and walks through all of them at once, one token of each a step, with
-two online softmaxes. That fits any chunk size and sums nothing across threads but the logits.
+A program takes several chunks, and each step of its loop reads one token of each into two online
+softmaxes. That fits any chunk size, and only the logits need a reduction across threads.
 """
-
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -22,9 +20,9 @@ from eva_ops._kernels.segments import (
     place,
     round_down,
 )
-from eva_ops._problems import Pooling
+from eva_ops._problems import Pooling, Saved
 from ops_common._kernels.launcher import launch
-from ops_common._kernels.operands import pointer_operand
+from ops_common._kernels.operands import aligned, pointer_operand
 from ops_common._kernels.tile import (
     LOG2E,
     LOWEST,
@@ -35,17 +33,6 @@ from ops_common._kernels.tile import (
     store_tile,
 )
 from ops_common._runtime.sizes import block_width, cdiv
-
-
-class Saved(NamedTuple):
-    """What the backward needs, all in float32."""
-
-    mean_k: Any
-    mean_v: Any
-    log_totals: Any
-    """`[B, H, summaries, 2]`: the log₂ normalisers of α and ω."""
-    logits: Any
-    """`[B, H, T, 2]`: the base-2 logits of α and ω."""
 
 
 @triton.jit
@@ -93,7 +80,7 @@ def _eva_pool(
     pooled_k: Value,
     pooled_v: Value,
     saved: Value,
-    bounds: Value,
+    doc_bounds: Value,
     scale: tl.float32,
     slots: tl.tensor,
     heads: tl.tensor,
@@ -107,12 +94,12 @@ def _eva_pool(
     STAGES: tl.constexpr,
 ) -> None:
     batch, head, slot = place(slots, heads)
-    row = Row(bounds, batch, length, window, chunk, summaries, None)
+    row = Row(doc_bounds, batch, length, window, chunk, summaries, None)
     index = slot * CHUNKS + tl.arange(0, CHUNKS)
     document = document_at(row, anchor(row, index))
     first = round_down(document, anchor(row, index), chunk)
     wanted = index < summaries
-    if bounds is not None:
+    if doc_bounds is not None:
         wanted &= first_reader(row, document, index) < document.stop
 
     k_rows, v_rows = open_rows(k, batch, head), open_rows(v, batch, head)
@@ -145,13 +132,13 @@ def _eva_pool(
         _store_pairs(saved.log_totals, matrix * summaries + index, log_totals, index < summaries)
 
 
-def saved_operands(saved: list[Tensor]) -> Saved:
-    mean_k, mean_v, log_totals, logits = saved
-    return Saved(pointer_operand(mean_k), pointer_operand(mean_v), log_totals, logits)
+def saved_operands(saved: Saved) -> Saved:
+    mean_k, mean_v = (pointer_operand(aligned(x)) for x in (saved.mean_k, saved.mean_v))
+    return saved._replace(mean_k=mean_k, mean_v=mean_v)
 
 
-def summarise(p: Pooling, pooled: list[Tensor], saved: list[Tensor]) -> None:
-    k, v, mu, phi, hidden, bounds, scale, window, chunk = p
+def summarise(p: Pooling, pooled: list[Tensor], saved: Saved | None) -> None:
+    k, v = p.k, p.v
     batch, heads, length, _ = k.shape
     summaries = pooled[0].shape[2]
     config = TABLE.lookup("eva.pool", k.itemsize, max(k.shape[3], v.shape[3]))
@@ -159,17 +146,17 @@ def summarise(p: Pooling, pooled: list[Tensor], saved: list[Tensor]) -> None:
     launch(
         _eva_pool,
         (slots * batch * heads,),
-        *map(pointer_operand, (k, v, mu, phi)),
-        hidden,
+        *map(pointer_operand, (k, v, p.mu, p.phi)),
+        p.hidden,
         *map(pointer_operand, pooled),
-        saved_operands(saved) if saved else None,
-        bounds,
-        scale,
+        saved and saved_operands(saved),
+        p.doc_bounds,
+        p.scale,
         slots=slots,
         heads=heads,
         length=length,
-        window=window,
-        chunk=chunk,
+        window=p.window,
+        chunk=p.chunk,
         summaries=summaries,
         CHUNKS=config.resident,
         K=block_width(k.shape[3]),

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from eva_ops._context_parallel import keys_and_values, share
 from eva_ops._ops.operators import allocate_attended, allocate_pooled, allocate_saved
-from eva_ops._problems import AGGREGATION, Aggregation, Pooling
+from eva_ops._problems import Aggregation, Pooling
 from ops_common._runtime.backends import either_backend, filled_by, load_backend
 from ops_common._runtime.custom_op import define, define_differentiable, dense_like
 from ops_common._runtime.distributed import agree, find_group
+from ops_common._runtime.problems import save_problem, saved_problem, schema
 from ops_common._runtime.varlen import for_kernels
 
 
@@ -35,17 +36,11 @@ class _Attention(NamedTuple):
 
     @property
     def summaries(self) -> int:
-        """Nothing reads the last window's, but only a whole, unpacked row's is known here."""
+        """No query reads the last window's. They are left out if the host knows which that is."""
         length = self.q.shape[2]
         if not (self.group or self.packed):
             length = torch.sym_max(length - 1, 0) // self.window * self.window
         return length // self.chunk
-
-
-_SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor mu, Tensor phi, Tensor? doc_ids, Tensor? cu_seqlens, "
-    "float scale, SymInt window, SymInt chunk, str group, int rank, int ranks"
-)
 
 
 class _Outputs(NamedTuple):
@@ -54,13 +49,15 @@ class _Outputs(NamedTuple):
     out: Tensor
     lse: Tensor
     pooled: list[Tensor]
-    """The pooled keys and values. In a group it is one tensor: all ranks', as they travel."""
-    bounds: Tensor | None
+    """The pooled keys and values. Under context parallelism: one all-gathered tensor of both."""
+    doc_bounds: Tensor | None
     saved: list[Tensor]
 
     def returned(self, training: bool) -> list[Tensor]:
-        bounds = [] if self.bounds is None else [self.bounds]
-        return [self.out, self.lse, *self.pooled, *bounds, *self.saved] if training else [self.out]
+        doc_bounds = [] if self.doc_bounds is None else [self.doc_bounds]
+        return (
+            [self.out, self.lse, *self.pooled, *doc_bounds, *self.saved] if training else [self.out]
+        )
 
     @classmethod
     def parse(cls, p: _Attention, outputs: list[Tensor]) -> "_Outputs":
@@ -76,9 +73,9 @@ def _allocate(backend: str, training: bool, p: _Attention) -> _Outputs:
         pooled = [p.k.new_empty(p.ranks * summaries, batch, heads, key + p.v.shape[3])]
     else:
         pooled = allocate_pooled(p.k, p.v, summaries)
-    bounds = p.k.new_empty(batch, length, 3, dtype=torch.int32) if p.packed else None
+    doc_bounds = p.k.new_empty(batch, length, 3, dtype=torch.int32) if p.packed else None
     saved = allocate_saved(p.k, p.v, summaries) if training and backend == "triton" else []
-    return _Outputs(out, lse, pooled, bounds, saved)
+    return _Outputs(out, lse, pooled, doc_bounds, saved)
 
 
 def _aggregation(p: _Attention, x: _Outputs) -> Aggregation:
@@ -87,7 +84,7 @@ def _aggregation(p: _Attention, x: _Outputs) -> Aggregation:
         earlier = p.rank * p.summaries
         pooled = keys_and_values(pooled[0].narrow(0, 0, earlier + p.summaries), p.k.shape[3])
     settings = p.scale, p.window, p.chunk, earlier
-    return Aggregation(p.q, p.k, p.v, pooled[0], pooled[1], None, None, x.bounds, *settings)
+    return Aggregation(p.q, p.k, p.v, pooled[0], pooled[1], None, None, x.doc_bounds, *settings)
 
 
 @either_backend
@@ -96,15 +93,15 @@ def _forward(backend: str, training: bool, *args: Any) -> list[Tensor]:
     module, x = load_backend("eva_ops", backend, p.q), _allocate(backend, training, p)
     if 0 in p.q.shape:
         return x.returned(training)
-    if x.bounds is not None:
-        module.find_documents(x.bounds, p.doc_ids, p.cu_seqlens, bool(p.group))
+    if x.doc_bounds is not None:
+        module.find_documents(x.doc_bounds, p.doc_ids, p.cu_seqlens, bool(p.group))
     own = allocate_pooled(p.k, p.v, p.summaries) if p.group else x.pooled
     # With no summaries, the Triton backend still compiles its kernel for longer rows.
     if backend == "triton" or p.summaries:
-        pooling = Pooling(p.k, p.v, p.mu, p.phi, None, x.bounds, p.scale, p.window, p.chunk)
+        pooling = Pooling(p.k, p.v, p.mu, p.phi, None, x.doc_bounds, p.scale, p.window, p.chunk)
         module.pool(own + x.saved, pooling, p.summaries, bool(x.saved))
     if p.group:
-        share(p.group, own, x.pooled[0], p.doc_ids, x.bounds)
+        share(p.group, own, x.pooled[0], p.doc_ids, x.doc_bounds)
     module.aggregate([x.out, x.lse], _aggregation(p, x))
     return x.returned(training)
 
@@ -135,8 +132,8 @@ def _allocate_grads(
 
 _backward = define(
     "eva_attention_backward",
-    f"str backend, {AGGREGATION}, Tensor out, Tensor lse, Tensor d_out, Tensor mu, Tensor phi, "
-    "Tensor[] saved, str group",
+    f"str backend, {schema(Aggregation)}, Tensor out, Tensor lse, Tensor d_out, "
+    "Tensor mu, Tensor phi, Tensor[] saved, str group",
     *filled_by("eva_ops", "attention_backward", Aggregation, _allocate_grads),
 )
 
@@ -144,16 +141,16 @@ _backward = define(
 def _save(ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
     p = _Attention(*args)
     x = _Outputs.parse(p, outputs)
-    *tensors, scale, window, chunk, earlier = _aggregation(p, x)
-    ctx.save_for_backward(x.out, x.lse, p.mu, p.phi, *tensors, *x.saved)
-    ctx.tensors, ctx.settings, ctx.group = len(tensors), (scale, window, chunk, earlier), p.group
+    save_problem(ctx, _aggregation(p, x), x.out, x.lse, p.mu, p.phi, *x.saved)
+    ctx.group = p.group
     return [x.out]
 
 
 def _gradients(ctx: Any, d_out: Tensor) -> list[Tensor]:
-    out, lse, mu, phi, *rest = ctx.saved_tensors
-    problem, saved = (*rest[: ctx.tensors], *ctx.settings), rest[ctx.tensors :]
-    return _backward(ctx.backend, *problem, out, lse, d_out, mu, phi, saved, ctx.group)
+    a, (out, lse, mu, phi, *saved) = saved_problem(ctx)
+    return _backward(ctx.backend, *a, out, lse, d_out, mu, phi, saved, ctx.group)
 
 
-attention = define_differentiable("eva_attention", _SCHEMA, _run, _fake, _save, _gradients)
+attention = define_differentiable(
+    "eva_attention", schema(_Attention), _run, _fake, _save, _gradients
+)

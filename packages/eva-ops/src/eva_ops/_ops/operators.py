@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 
 import eva_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
-from eva_ops._problems import AGGREGATION, POOLING, Aggregation, Pooling
+from eva_ops._problems import Aggregation, Pooling
 from ops_common._runtime.backends import filled_by
 from ops_common._runtime.custom_op import define, define_differentiable, dense_like
 from ops_common._runtime.dtypes import accumulator
+from ops_common._runtime.problems import save_problem, saved_problem, schema, take
 
 
 def allocate_pooled(k: Tensor, v: Tensor, summaries: int) -> list[Tensor]:
@@ -19,7 +20,7 @@ def allocate_pooled(k: Tensor, v: Tensor, summaries: int) -> list[Tensor]:
 
 
 def allocate_saved(k: Tensor, v: Tensor, summaries: int) -> list[Tensor]:
-    """The fields of `_kernels.summarise.Saved`."""
+    """The fields of `Saved`."""
     shapes = [(summaries, k.shape[3]), (summaries, v.shape[3]), (summaries, 2), (k.shape[2], 2)]
     return [k.new_empty(*k.shape[:2], *shape, dtype=accumulator(k.dtype)) for shape in shapes]
 
@@ -35,21 +36,19 @@ def _allocate_pool_grads(p: Pooling, *rest: Any) -> list[Tensor]:
 
 _pool_backward = define(
     "eva_pool_backward",
-    f"str backend, {POOLING}, Tensor[] saved, Tensor[] d_pooled",
+    f"str backend, {schema(Pooling)}, Tensor[] saved, Tensor[] d_pooled",
     *filled_by("eva_ops", "pool_backward", Pooling, _allocate_pool_grads),
 )
 
 
 def _save_pool(ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
-    p = Pooling(*args[:-1])
-    ctx.save_for_backward(p.k, p.v, p.mu, p.phi, p.hidden, *outputs[2:])
-    ctx.settings = p.scale, p.window, p.chunk
-    return outputs[:2]
+    pooled_k, pooled_v, *saved = outputs
+    save_problem(ctx, take(Pooling, args), *saved)
+    return [pooled_k, pooled_v]
 
 
 def _pool_gradients(ctx: Any, *d_pooled: Tensor) -> list[Tensor]:
-    k, v, mu, phi, hidden, *saved = ctx.saved_tensors
-    p = Pooling(k, v, mu, phi, hidden, None, *ctx.settings)
+    p, saved = saved_problem(ctx)
     return _pool_backward(ctx.backend, *p, saved, list(d_pooled))
 
 
@@ -57,7 +56,7 @@ _run_pool, _fake_pool = filled_by("eva_ops", "pool", Pooling, _allocate_pool)
 # The first `summaries` pooled keys and values. Only the Triton backend saves its work.
 pool = define_differentiable(
     "eva_pool",
-    f"{POOLING}, SymInt summaries",
+    f"{schema(Pooling)}, SymInt summaries",
     lambda backend, training, *args: _run_pool(backend, *args, training and backend == "triton"),
     lambda backend, training, *args: _fake_pool(backend, *args, training and backend == "triton"),
     _save_pool,
@@ -77,21 +76,20 @@ def _allocate_aggregate_grads(a: Aggregation, *rest: Tensor) -> list[Tensor]:
 
 _aggregate_backward = define(
     "eva_aggregate_backward",
-    f"str backend, {AGGREGATION}, Tensor out, Tensor lse, Tensor d_out",
+    f"str backend, {schema(Aggregation)}, Tensor out, Tensor lse, Tensor d_out",
     *filled_by("eva_ops", "aggregate_backward", Aggregation, _allocate_aggregate_grads),
 )
 
 
 def _save_aggregate(ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
-    *tensors, scale, window, chunk, earlier = args
-    ctx.save_for_backward(*tensors, *outputs)
-    ctx.settings = scale, window, chunk, earlier
-    return outputs[:1]
+    out, lse = outputs
+    save_problem(ctx, Aggregation(*args), out, lse)
+    return [out]
 
 
 def _aggregate_gradients(ctx: Any, d_out: Tensor) -> list[Tensor]:
-    *tensors, out, lse = ctx.saved_tensors
-    return _aggregate_backward(ctx.backend, *tensors, *ctx.settings, out, lse, d_out)
+    a, (out, lse) = saved_problem(ctx)
+    return _aggregate_backward(ctx.backend, *a, out, lse, d_out)
 
 
 _run_aggregate, _fake_aggregate = filled_by(
@@ -99,7 +97,7 @@ _run_aggregate, _fake_aggregate = filled_by(
 )
 aggregate = define_differentiable(
     "eva_aggregate",
-    AGGREGATION,
+    schema(Aggregation),
     lambda backend, training, *args: _run_aggregate(backend, *args)[: 1 + training],
     lambda backend, training, *args: _fake_aggregate(backend, *args)[: 1 + training],
     _save_aggregate,

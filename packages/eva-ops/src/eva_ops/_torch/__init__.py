@@ -52,6 +52,6 @@ def attention_backward(
     out, d_out = isolation.admit(out), isolation.admit(d_out)
     dq, dk, dv, *d_pooled = attention.backward(isolation.clean_problem, out, lse, d_out)
     x, y = return_gradients(group, d_pooled, a.k.shape[2] // a.chunk)
-    p = Pooling(a.k, a.v, mu, phi, None, a.bounds, a.scale, a.window, a.chunk)
+    p = Pooling(a.k, a.v, mu, phi, None, a.doc_bounds, a.scale, a.window, a.chunk)
     pool_dk, pool_dv, d_mu, d_phi = pooling.backward(p, x, y)
     _write(outputs, [*map(isolation.mark, (dq, dk + pool_dk, dv + pool_dv)), d_mu, d_phi])

@@ -53,8 +53,8 @@ class _Block:
         query, summary = query[None, :, None], summary - (a.earlier or 0)
         tokens = token > query
         summaries = tokens.new_zeros(1, query.shape[1], len(summary))
-        if a.bounds is not None:
-            start, _, origin = a.bounds[:, self.queries, None].unbind(3)
+        if a.doc_bounds is not None:
+            start, _, origin = a.doc_bounds[:, self.queries, None].unbind(3)
             first = torch.maximum(query - (query - origin) % a.window, start)
             tokens = tokens | (token < first) | (origin < 0)
             summaries = (summary < start // a.chunk) | (summary >= first // a.chunk) | (origin < 0)
@@ -69,11 +69,13 @@ class _Block:
 def _blocks(a: Aggregation) -> Iterator[_Block]:
     length, earlier = a.q.shape[2], a.earlier or 0
     size = _CPU_BLOCK if a.q.is_cpu else _GPU_BLOCK
-    if a.bounds is not None:
+    if a.doc_bounds is not None:
         for start in range(0, length, size):
             stop = min(start + size, length)
             # On a GPU, asking where the documents start would make the host wait.
-            earliest = int(a.bounds[:, start, 0].min()) if a.bounds.is_cpu else -earlier * a.chunk
+            earliest = (
+                int(a.doc_bounds[:, start, 0].min()) if a.doc_bounds.is_cpu else -earlier * a.chunk
+            )
             tokens = slice(max(start + 1 - a.window, earliest, 0), stop)
             summaries = slice(earlier + earliest // a.chunk, earlier + stop // a.chunk)
             yield _Block(a, slice(start, stop), tokens, summaries)

@@ -16,10 +16,10 @@ def _finite(x: Tensor) -> Tensor:
 
 class NanIsolation:
     def __init__(self, a: Aggregation) -> None:
-        self._bounds, self._kv_heads = a.bounds, a.k.shape[1]
+        self._bounds, self._kv_heads = a.doc_bounds, a.k.shape[1]
         self._spoilt: list[Tensor] = []
         self.clean_problem = a
-        if a.bounds is not None:
+        if a.doc_bounds is not None:
             q, k, v = map(self.admit, (a.q, a.k, a.v))
             pooled_k, pooled_v = _finite(a.pooled_k), _finite(a.pooled_v)
             self.clean_problem = a._replace(q=q, k=k, v=v, pooled_k=pooled_k, pooled_v=pooled_v)
@@ -29,7 +29,8 @@ class NanIsolation:
                     ..., : a.earlier
                 ]
                 seen = (
-                    torch.arange(-a.earlier, 0, device=q.device) >= a.bounds[:, :1, :1] // a.chunk
+                    torch.arange(-a.earlier, 0, device=q.device)
+                    >= a.doc_bounds[:, :1, :1] // a.chunk
                 )
                 self._spoilt[0][..., 0] |= (seen & ~finite).any(2)
 

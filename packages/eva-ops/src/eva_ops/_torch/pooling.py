@@ -14,11 +14,11 @@ class _Chunks:
         device = p.k.device
         anchor = torch.arange(1, summaries + 1, device=device) * p.chunk - 1
         offsets = torch.arange(p.chunk, device=device)
-        if p.bounds is None:
+        if p.doc_bounds is None:
             tokens = (anchor[:, None] - offsets.flip(0)).expand(batch, -1, -1)
             present = tokens < length
         else:
-            start, stop, origin = p.bounds[:, anchor, None].unbind(3)
+            start, stop, origin = p.doc_bounds[:, anchor, None].unbind(3)
             position = anchor[:, None] - origin
             tokens = origin + position // p.chunk * p.chunk + offsets
             read_later = origin + (position // p.window + 1) * p.window < stop

@@ -2,12 +2,12 @@
 
     g = −e^A_log softplus(raw + dt_bias)      β = c sigmoid(raw)      G = cumsum(g) in each chunk
 
-A token's g scales every path that passes it, from an earlier write or the incoming state to a read
-at or after it or the outgoing state. So, with the terms that `gradients` leaves,
+Token t's decay scales whatever is written before t, or comes in with the state, and is read at or
+after t, or leaves with the state. So, with the terms that `gradients` writes,
 
     dgₜ = Σ_{i ≥ t} (PAIRS + QUERY_STATE − KEY_STATE)ᵢ + Σ_{j < t} KEY_OUTGOINGⱼ + THROUGH
 
-No term is there only to cancel another, so dg keeps its digits under strong decay. dβ is D_BETA.
+No two of these terms cancel, so dg stays accurate under strong decay. dβ is D_BETA.
 Where β is small, KEY_STATE lacks its factor β, and dβ = D_BETA + BETA_VALUES − KEY_STATE.
 """
 
@@ -17,15 +17,25 @@ from torch import Tensor
 
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.tile import LOG2E, Value
-from ops_common._linear._kernels.chunks import Chunks, chunk_at
+from ops_common._linear._kernels.chunks import chunk_at
 from ops_common._runtime.sizes import cdiv
-from wy_ops._kernels.vectors import BETA, G_LOW, G, divisible, open_vectors
-from wy_ops._problems import LARGEST_A_LOG, DeltaRule
-
-TERMS = tl.constexpr(7)
-PAIRS, QUERY_STATE, KEY_STATE, KEY_OUTGOING, THROUGH, D_BETA, BETA_VALUES = map(
-    tl.constexpr, range(7)
+from wy_ops._kernels.operands import Operands
+from wy_ops._kernels.vectors import (
+    BETA,
+    BETA_VALUES,
+    D_BETA,
+    G_LOW,
+    KEY_OUTGOING,
+    KEY_STATE,
+    PAIRS,
+    QUERY_STATE,
+    TERMS,
+    THROUGH,
+    G,
+    divisible,
+    open_vectors,
 )
+from wy_ops._problems import LARGEST_A_LOG, DeltaRule
 
 # e^g is zero in float32 from here down, and a g of −∞ would make NaN of G's differences.
 _FLOOR = tl.constexpr(-104.0)
@@ -42,7 +52,7 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gate_terms(raw: tl.tensor, A_log: tl.tensor) -> Value:
-    """The softplus' argument and its factor, which stays finite: see `LARGEST_A_LOG`."""
+    """The argument of softplus, and the factor −e^A_log kept finite: see `LARGEST_A_LOG`."""
     large = A_log > _LARGEST_A_LOG
     excess = tl.where(large, A_log - _LARGEST_A_LOG, 0.0)
     return raw + excess, -tl.exp(tl.where(large, _LARGEST_A_LOG, A_log))
@@ -50,10 +60,14 @@ def gate_terms(raw: tl.tensor, A_log: tl.tensor) -> Value:
 
 @triton.jit
 def _locate(
-    table: Value, length: tl.tensor, heads: tl.tensor, CHUNK: tl.constexpr, HEADS: tl.constexpr
+    chunk_bounds: Value,
+    length: tl.tensor,
+    heads: tl.tensor,
+    CHUNK: tl.constexpr,
+    HEADS: tl.constexpr,
 ) -> Value:
-    """This program's `[HEADS, CHUNK]` tile: heads, places in `[B, T, HV]`, and which are real."""
-    batch, start, stop = chunk_at(tl.program_id(0), table, length, CHUNK)
+    """This program's `[HEADS, CHUNK]` tile: its heads, its offsets in `[B, T, HV]`, and a mask."""
+    batch, start, stop = chunk_at(tl.program_id(0), chunk_bounds, length, CHUNK)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     token = start + tl.arange(0, CHUNK)[None, :]
     place = (batch.to(tl.int64) * length + token) * heads + head
@@ -76,14 +90,14 @@ def _wy_gates(
     A_log: Value,
     dt_bias: Value,
     vectors: tl.tensor,
-    table: Value,
+    chunk_bounds: Value,
     length: tl.tensor,
     heads: tl.tensor,
     CHUNK: tl.constexpr,
     HEADS: tl.constexpr,
     SIGMOID: tl.constexpr,
 ) -> None:
-    head, place, real = _locate(table, length, heads, CHUNK, HEADS)
+    head, place, real = _locate(chunk_bounds, length, heads, CHUNK, HEADS)
     decay = tl.zeros([HEADS, CHUNK], tl.float32)
     if g is not None:
         decay = tl.load(g + place, mask=real, other=0).to(tl.float32)
@@ -91,7 +105,7 @@ def _wy_gates(
             raw, rate = _raw_gate(decay, A_log, dt_bias, head, heads)
             decay = tl.where(real, rate * softplus(raw), 0.0)
         decay = tl.where(decay < _FLOOR, _FLOOR, decay) * LOG2E
-    # Multiples of 1/256 add up with no rounding, and the rest is small.
+    # Split each value into a multiple of 1/256, whose cumsum is exact, and a small remainder.
     coarse = tl.floor(decay * 256 + 0.5) / 256
     coarse, fine = tl.cumsum(coarse, 1), tl.cumsum(decay - coarse, 1)
     total = coarse + fine
@@ -118,8 +132,8 @@ def _wy_grad_gates(
     terms: tl.tensor,
     dg: Value,
     d_beta: Value,
-    parts: Value,
-    table: Value,
+    partials: Value,
+    chunk_bounds: Value,
     length: tl.tensor,
     heads: tl.tensor,
     CHUNK: tl.constexpr,
@@ -127,7 +141,7 @@ def _wy_grad_gates(
     SIGMOID: tl.constexpr,
 ) -> None:
     slot, index = tl.program_id(0), tl.arange(0, CHUNK)[None, :]
-    head, place, real = _locate(table, length, heads, CHUNK, HEADS)
+    head, place, real = _locate(chunk_bounds, length, heads, CHUNK, HEADS)
     terms = open_vectors(terms, slot, head, heads, CHUNK, TERMS) + index
     key_state = tl.load(terms + KEY_STATE * CHUNK, mask=real, other=0)
     strength = open_vectors(vectors, slot, head, heads, CHUNK) + BETA * CHUNK + index
@@ -156,26 +170,31 @@ def _wy_grad_gates(
             decay = rate * softplus(raw)
         dead = ~real | (decay < _FLOOR)
         if A_log is not None:
-            parts += (slot.to(tl.int64) * heads + head) * 2
+            partials += (slot.to(tl.int64) * heads + head) * 2
             d_A_log = tl.sum(tl.where(dead, 0.0, grad * decay), 1, keep_dims=True)
-            tl.store(parts, d_A_log, mask=head < heads)
+            tl.store(partials, d_A_log, mask=head < heads)
             grad *= rate * tl.sigmoid(raw)
             d_bias = tl.sum(tl.where(dead, 0.0, grad), 1, keep_dims=True)
-            tl.store(parts + 1, d_bias, mask=head < heads)
+            tl.store(partials + 1, d_bias, mask=head < heads)
         tl.store(dg + place, tl.where(dead, 0.0, grad), mask=real)
 
 
-def activate(p: DeltaRule, chunks: Chunks, vectors: Tensor) -> None:
-    """The gates are contiguous."""
-    heads = p.v.shape[2]
-    grid = chunks.slots, cdiv(heads, _HEADS)
-    sizes = {"heads": heads, "HEADS": _HEADS, **chunks.arguments}
-    launch(_wy_gates, grid, *p.gates, vectors, SIGMOID=p.sigmoid, **sizes)
+def _launch(kernel: Value, x: Operands, **tensors: Tensor | None) -> None:
+    launch(
+        kernel,
+        (x.chunks.slots, cdiv(x.heads, _HEADS)),
+        *(x.p.g, x.p.beta, x.p.A_log, x.p.dt_bias, x.vectors),
+        **tensors,
+        **x.chunks.arguments,
+        heads=x.heads,
+        HEADS=_HEADS,
+        SIGMOID=x.p.sigmoid_factor,
+    )
 
 
-def grad_gates(p: DeltaRule, chunks: Chunks, *tensors: Tensor | None) -> None:
-    """`tensors` are the kernel's, from `vectors` to `parts`."""
-    heads = p.v.shape[2]
-    grid = chunks.slots, cdiv(heads, _HEADS)
-    sizes = {"heads": heads, "HEADS": _HEADS, **chunks.arguments}
-    launch(_wy_grad_gates, grid, *p.gates, *tensors, SIGMOID=p.sigmoid, **sizes)
+def activate(x: Operands) -> None:
+    _launch(_wy_gates, x)
+
+
+def grad_gates(x: Operands, terms: Tensor, grads: DeltaRule, partials: Tensor | None) -> None:
+    _launch(_wy_grad_gates, x, terms=terms, dg=grads.g, d_beta=grads.beta, partials=partials)

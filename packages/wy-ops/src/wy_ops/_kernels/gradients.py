@@ -1,17 +1,17 @@
-"""The gradients of q and k, a chunk and key head to a program, summed over its value heads.
+"""The gradients of q and k. A program takes one chunk of a key head, and sums over its value heads.
 
     dP = dO Uᵀ ∘ D      E = −strict(dV Uᵀ) ∘ D
     dQ = γ dO Sᵀ + dP K      dK = ρ UHᵀ − γ dV Sᵀ + dPᵀQ + (E + Eᵀ)K
 
 The sums do not fit in registers together, so there are three passes: over pairs of tokens, for dK
-and for dQ. They also leave the terms that `gates` needs. With ⟨,⟩ row by row, and
+and for dQ. They also write the terms of dg and dβ for `gates`. With ⟨,⟩ a row-wise dot product and
 W = strict(dP ∘ QKᵀ) + E ∘ KKᵀ,
 
     PAIRS = rowsum(W) − colsum(W)    QUERY_STATE = γ ⟨dO, QS⟩    KEY_STATE = γ ⟨dV, KS⟩
     KEY_OUTGOING = ρ ⟨U, KH⟩         THROUGH = γ_end sum(S ∘ H)   D_BETA = ⟨dV, U⟩ / β²
 
-That last form spares reading V and rewriting dV. Where β is too small to divide by, `reverse_scan`
-has left Z in place of dV. Those rows get their β here, and
+That form of D_BETA avoids reading V and rewriting dV. In rows where β is too small to divide by,
+`reverse_scan` has stored Z = dV / β instead of dV. Those rows are multiplied by β here, and
 
     D_BETA = −rowsum(strict(ZUᵀ) ∘ D ∘ KKᵀ)      KEY_STATE = γ ⟨Z, KS⟩      BETA_VALUES = ⟨Z, V⟩
 """
@@ -37,22 +37,20 @@ from ops_common._kernels.tile import (
 )
 from ops_common._linear._kernels.chunks import chunk_at
 from ops_common._runtime.sizes import cdiv
-from wy_ops._kernels.gates import (
-    BETA_VALUES,
-    D_BETA,
-    KEY_OUTGOING,
-    KEY_STATE,
-    PAIRS,
-    QUERY_STATE,
-    TERMS,
-    THROUGH,
-)
-from wy_ops._kernels.norms import inverse_norm, squares, through_norm
+from wy_ops._kernels.norms import inverse_norm, sum_of_squares, through_norm
 from wy_ops._kernels.operands import Operands, Scratch
 from wy_ops._kernels.vectors import (
     BETA,
+    BETA_VALUES,
+    D_BETA,
     KEY_NORM,
+    KEY_OUTGOING,
+    KEY_STATE,
+    PAIRS,
     QUERY_NORM,
+    QUERY_STATE,
+    TERMS,
+    THROUGH,
     VECTORS,
     G,
     decay_to_end,
@@ -63,10 +61,11 @@ from wy_ops._kernels.vectors import (
     store_vector,
     total_decay,
 )
+from wy_ops._problems import DeltaRule
 
 
 class Work(NamedTuple):
-    """Where a program is."""
+    """The chunk and the heads that a program takes."""
 
     slot: tl.tensor
     batch: tl.tensor
@@ -79,6 +78,19 @@ class Work(NamedTuple):
     vectors: tl.tensor
     """The first value head's, as are `terms`."""
     terms: tl.tensor
+
+
+class Pointers(NamedTuple):
+    """Operands that cannot come by descriptor.
+
+    v and dv are read with a mask on each row. Triton 3.6 crashes if the q and k that stay in
+    registers are loaded through TMA.
+    """
+
+    q: Value
+    k: Value
+    v: Value
+    dv: Value
 
 
 class Streamed(NamedTuple):
@@ -141,17 +153,17 @@ def _pair_pass(
         beta = load_vector(vectors, BETA, CHUNK)
         large = divisible(beta)
         smalls += tl.where(large, 0, 1)
-        owed = tl.where(large, 1.0, beta)
+        missing_beta = tl.where(large, 1.0, beta)
         d_beta = tl.sum(tl.where(i == j, e, 0.0), 1) / (beta * beta)
         decay = pair_decay(vectors, CHUNK, k.dtype != tl.bfloat16)
         dp, e = dp * decay, tl.where(i > j, -e * decay, 0.0)
         dp_sum += dp
-        e_sum += owed[:, None] * e
+        e_sum += missing_beta[:, None] * e
 
         e *= tl.dot(k, k.T, input_precision=PRECISION) * rk[None, :]
         store_vector(terms, D_BETA, tl.where(large, d_beta, tl.sum(e, 1) * rk))
         dp *= tl.dot(q, k.T, input_precision=PRECISION) * rk[None, :]
-        w = tl.where(i > j, dp * rq[:, None], 0.0) + e * (owed * rk)[:, None]
+        w = tl.where(i > j, dp * rq[:, None], 0.0) + e * (missing_beta * rk)[:, None]
         store_vector(terms, PAIRS, tl.sum(w, 1) - tl.sum(w, 0))
     return dp_sum, e_sum, tl.sum(tl.where(tl.arange(0, CHUNK) < at.stop - at.start, smalls, 0)) > 0
 
@@ -171,8 +183,8 @@ def _key_pass(
     CHUNK: tl.constexpr = k.shape[0]
     zero = tl.zeros([CHUNK], tl.float32)
     recalled, outgoing, through = zero, zero, tl.zeros([VALUES], tl.float32)
-    # One loop for heads and blocks, so that its pipeline never drains. It runs against the other
-    # two passes, so that each starts on what the cache still holds.
+    # Heads and blocks share one loop, so that its software pipeline never drains. It runs in the
+    # opposite order to the other two passes, so that each starts on tiles that are still in L2.
     for done in tl.range(at.group * BLOCKS, disable_licm=True):
         step = at.group * BLOCKS - 1 - done
         head, vectors, terms = _member(at, step // BLOCKS, CHUNK)
@@ -188,7 +200,7 @@ def _key_pass(
 
         through += tl.sum(state.to(tl.float32) * h.to(tl.float32), 1)
         if k.dtype == tl.float16:
-            # A product with k would hold it in float32, and take two more products in TF32.
+            # The form below would widen k to float32 and cost two more TF32 products.
             part = tl.dot(u, h, input_precision=PRECISION)
             outgoing += tl.sum(part * k, 1)
             dk += part * rho[:, None]
@@ -240,7 +252,7 @@ def _query_pass(
 
 @triton.jit
 def _finish_rows(at: Work, v: Value, dv: Value, copy: Value, CHUNK: tl.constexpr) -> None:
-    """Where β is small, turn Z into dV and find ⟨Z, V⟩. A `copy` takes every row of dV."""
+    """Where β is small, turn Z into dV and find ⟨Z, V⟩. A `copy` gets every row of dV."""
     tokens = at.start + tl.arange(0, CHUNK)
     for index in tl.range(at.group, num_stages=1):
         head, vectors, terms = _member(at, index, CHUNK)
@@ -271,12 +283,12 @@ def _wy_gradients(
     d_states: Value,
     dq: Value,
     dk: Value,
-    pointers: Value,
+    pointers: Pointers,
     float16_dv: Value,
     vectors: tl.tensor,
     terms: tl.tensor,
     scale: tl.float32,
-    table: Value,
+    chunk_bounds: Value,
     length: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
@@ -288,12 +300,9 @@ def _wy_gradients(
     L2NORM: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """`pointers` are q, k, v and dv again. `dv` has the working type.
-
-    Masked rows need pointers, and Triton 3.6 crashes if these q and k come by descriptor.
-    """
+    """`dv` has the working type. With float16 inputs it is also copied to `float16_dv`."""
     slot, head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
-    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    batch, start, stop = chunk_at(slot, chunk_bounds, length, CHUNK)
     if start >= stop:
         return
     tl.assume(group > 0)
@@ -302,8 +311,8 @@ def _wy_gradients(
     terms = open_vectors(terms, slot, head * group, heads, CHUNK, TERMS)
     at = Work(slot, batch, start, stop, head * group, group, height, vectors, terms)
     scale = tl.cast(scale, tl.float32)
-    q_tile = load_tile(open_rows(pointers[0], batch, head), start, stop, CHUNK, K)
-    k_tile = load_tile(open_rows(pointers[1], batch, head), start, stop, CHUNK, K)
+    q_tile = load_tile(open_rows(pointers.q, batch, head), start, stop, CHUNK, K)
+    k_tile = load_tile(open_rows(pointers.k, batch, head), start, stop, CHUNK, K)
     rq, rk = load_vector(vectors, QUERY_NORM, CHUNK), load_vector(vectors, KEY_NORM, CHUNK)
     operands = Streamed(d_out, dv, updates, states, d_states)
 
@@ -319,30 +328,30 @@ def _wy_gradients(
     grad = _key_pass(at, grad, k_tile, rk, operands, VALUES, BLOCKS, PRECISION)
     # Loading q and k again is cheaper than holding them in registers.
     raw = _tokens(k, at, head, 0, CHUNK, K)
-    grad = through_norm(grad, raw, inverse_norm(squares(raw), L2NORM), L2NORM)
+    grad = through_norm(grad, raw, inverse_norm(sum_of_squares(raw), L2NORM), L2NORM)
     store_tile(open_rows(dk, batch, head), start, stop, grad)
 
     raw = _tokens(q, at, head, 0, CHUNK, K)
-    rq = inverse_norm(squares(raw), L2NORM)
+    rq = inverse_norm(sum_of_squares(raw), L2NORM)
     grad = tl.dot(for_queries, keys, input_precision=PRECISION)
     grad = _query_pass(at, grad, raw, rq * scale, operands, VALUES, BLOCKS, PRECISION) * scale
     store_tile(open_rows(dq, batch, head), start, stop, through_norm(grad, raw, rq, L2NORM))
     if float16_dv is not None:
-        _finish_rows(at, pointers[2], pointers[3], float16_dv, CHUNK)
+        _finish_rows(at, pointers.v, pointers.dv, float16_dv, CHUNK)
     elif any_small:
         tl.debug_barrier()  # every thread is done with Z
-        _finish_rows(at, pointers[2], pointers[3], None, CHUNK)
+        _finish_rows(at, pointers.v, pointers.dv, None, CHUNK)
 
 
-def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch) -> None:
+def gradients(x: Operands, d_out: Tensor, grads: DeltaRule, scratch: Scratch) -> None:
     """Fill dq, dk and the gates' terms, and finish dv."""
     config = x.config("wy.gradients")
     fits = x.v.dtype == torch.bfloat16 and 64 < x.value <= 128
-    if fits and (twin := x.twin(config, "gradients", d_out, *grads)):
+    if fits and (twin := x.twin(config, "gradients", d_out, grads.q, grads.k, grads.v)):
         twin.gradients(x, d_out, grads, scratch)
         return
     size, values = x.chunks.size, config.streamed
-    dq, dk, dv = *grads[:2], scratch.working_dv(grads[2])
+    dv = scratch.working_dv(grads.v)
     launch(
         _wy_gradients,
         (x.chunks.slots * x.k.shape[1],),
@@ -353,13 +362,13 @@ def gradients(x: Operands, d_out: Tensor, grads: list[Tensor], scratch: Scratch)
         operand(scratch.updates, size, config.descriptors, values),
         x.states(scratch.states, config, values),
         x.states(scratch.d_states, config, values),
-        x.tokens(dq, config),
-        x.tokens(dk, config),
-        tuple(map(pointer_operand, (x.q, x.k, x.v, dv))),
-        None if scratch.dv is None else pointer_operand(grads[2]),
+        x.tokens(grads.q, config),
+        x.tokens(grads.k, config),
+        Pointers(*map(pointer_operand, (x.q, x.k, x.v, dv))),
+        None if scratch.dv is None else pointer_operand(grads.v),
         x.vectors,
         scratch.terms,
-        x.scale,
+        x.p.scale,
         heads=x.heads,
         group=x.group,
         height=x.value,

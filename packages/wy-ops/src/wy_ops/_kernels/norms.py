@@ -1,6 +1,6 @@
 """The l2 norm of q and k.
 
-Their inverse norms are folded into each product's other operand, which spares normalised copies.
+Their inverse norms are folded into each product's other operand, so no normalised copies are made.
 """
 
 import triton
@@ -8,13 +8,13 @@ import triton.language as tl
 
 
 @triton.jit
-def squares(x: tl.tensor) -> tl.tensor:
+def sum_of_squares(x: tl.tensor) -> tl.tensor:
     return tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)
 
 
 @triton.jit
 def inverse_norm(total: tl.tensor, L2NORM: tl.constexpr) -> tl.tensor:
-    """From each row's sum of `squares`."""
+    """From each row's sum of `sum_of_squares`."""
     return tl.rsqrt(total + 1e-6) if L2NORM else tl.full(total.shape, 1.0, tl.float32)
 
 

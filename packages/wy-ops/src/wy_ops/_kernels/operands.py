@@ -1,6 +1,5 @@
 """One call of the delta rule, as its kernels take it."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -9,30 +8,20 @@ from torch import Tensor
 from ops_common._kernels.operands import gluon_twin, operand
 from ops_common._linear._kernels.call import Call, by_head
 from ops_common._linear._kernels.solve_tril import inverse_precision
-from ops_common._linear.batch_split import half_of
 from ops_common._linear.context_parallel import ContextParallel
 from ops_common._runtime.configs import Config
 from wy_ops._configs import IN_FLOAT16, TABLE
-from wy_ops._kernels.gates import TERMS
+from wy_ops._kernels.vectors import TERMS
 from wy_ops._problems import DeltaRule, Saved
 
 
 class Operands(Call):
-    def __init__(
-        self,
-        p: DeltaRule,
-        saved: Saved,
-        cp: ContextParallel | None,
-        half: int | None,
-    ) -> None:
-        """`p`'s q, k and v are aligned."""
-        self.p, self.own = (p := half_of(p, half)), functools.partial(half_of, half=half)
-        saved = self.own(saved)
+    CONFIGS = TABLE
+
+    def __init__(self, p: DeltaRule, saved: Saved, cp: ContextParallel | None) -> None:
+        super().__init__(p, saved, cp)
         self.vectors, self.matrices = saved.vectors, saved.matrices
-        self.carried, self.maps = saved.carried, saved.maps
-        super().__init__(TABLE, p, saved.table, cp)
-        self.q, self.k, self.v = by_head(p.q, p.k, p.v)
-        self.scale, self.l2norm, self.group = p.scale, p.l2norm, self.heads // self.k.shape[1]
+        self.l2norm, self.group = p.use_qk_l2norm_in_kernel, self.heads // self.k.shape[1]
         precision = inverse_precision(self.k.dtype, bounded=False)
         self.constants = {"K": self.width, "PRECISION": precision}
 
@@ -43,7 +32,7 @@ class Operands(Call):
     def twin(self, config: Config, name: str, *others: Tensor) -> Any:
         return gluon_twin(config, f"{__package__}.{name}", self.q, self.k, self.v, *others)
 
-    def states(self, x: Tensor, config: Config, values: int) -> Any:
+    def states(self, x: Tensor | None, config: Config, values: int) -> Any:
         return operand(x, values, config.descriptors, self.width)
 
 
@@ -51,34 +40,31 @@ class Scratch(NamedTuple):
     """What the backward's kernels hand to each other, mostly for each slot and value head."""
 
     states: Tensor
-    """S, as `[V, K]`."""
+    """S, the incoming state, as `[V, K]`."""
     d_states: Tensor
-    """H, likewise."""
+    """H, the gradient of the outgoing state, likewise."""
     updates: Tensor
     """U."""
     terms: Tensor
     """See `gates`."""
-    d_carried: Tensor
-    """The state's gradient at each cut."""
-    parts: Tensor | None
-    """Each slot's share of the gradients of A_log and dt_bias, in the whole batch."""
+    partials: Tensor | None
+    """Each slot's partial sums for the gradients of A_log and dt_bias, over the whole batch."""
     dv: Tensor | None
-    """Room for dV or Z, if the working type is not that of v."""
+    """A float32 buffer for dV, which float16 inputs need."""
 
     def working_dv(self, dv: Tensor) -> Tensor:
         return dv if self.dv is None else by_head(self.dv)[0]
 
 
-def allocate_scratch(p: DeltaRule, saved: Saved, pieces: int) -> Scratch:
+def allocate_scratch(p: DeltaRule, saved: Saved, parts: int) -> Scratch:
     whole, heads, _, chunk = saved.vectors.shape
-    slots, (value, key) = whole // pieces, saved.carried.shape[2:]
+    slots, (value, key) = whole // parts, saved.h_split.shape[2:]
     working, widened = saved.matrices.new_empty, saved.matrices.dtype != p.v.dtype
     return Scratch(
         working(slots, heads, value, key),
         working(slots, heads, value, key),
         working(slots, heads, chunk, value),
         saved.vectors.new_empty(slots, heads, TERMS.value, chunk),
-        saved.carried.new_empty(saved.carried.shape),
         None if p.A_log is None else saved.vectors.new_empty(whole, heads, 2),
-        working(p.v.shape[0] // pieces, *p.v.shape[1:]) if widened else None,
+        working(p.v.shape[0] // parts, *p.v.shape[1:]) if widened else None,
     )

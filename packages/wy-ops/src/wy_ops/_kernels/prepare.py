@@ -12,7 +12,7 @@ from ops_common._kernels.operands import operand, triton_type
 from ops_common._kernels.tile import Value, as_operand, load_tile, open_rows, store_tile
 from ops_common._linear._kernels.chunks import chunk_at
 from ops_common._linear._kernels.solve_tril import dither, inverse_precision, invert_unit_lower
-from wy_ops._kernels.norms import inverse_norm, squares
+from wy_ops._kernels.norms import inverse_norm, sum_of_squares
 from wy_ops._kernels.operands import Operands
 from wy_ops._kernels.vectors import (
     BETA,
@@ -37,7 +37,7 @@ def _wy_prepare(
     vectors: tl.tensor,
     matrices: Value,
     scale: tl.float32,
-    table: Value,
+    chunk_bounds: Value,
     length: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
@@ -50,15 +50,15 @@ def _wy_prepare(
     INVERSE_PRECISION: tl.constexpr,
 ) -> None:
     slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    batch, start, stop = chunk_at(slot, chunk_bounds, length, CHUNK)
     queries, keys = open_rows(q, batch, head // group), open_rows(k, batch, head // group)
     scores, gram = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     q_squares, k_squares = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
     for column in range(0, K, COLUMNS):
         q_tile = load_tile(queries, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
         k_tile = load_tile(keys, start, stop, CHUNK, COLUMNS, CLEAR=False, column=column)
-        q_squares += squares(q_tile)
-        k_squares += squares(k_tile)
+        q_squares += sum_of_squares(q_tile)
+        k_squares += sum_of_squares(k_tile)
         scores = tl.dot(q_tile, k_tile.T, scores, input_precision=PRECISION)
         gram = tl.dot(k_tile, k_tile.T, gram, input_precision=PRECISION)
     vectors = open_vectors(vectors, slot, head, heads, CHUNK)
@@ -83,7 +83,8 @@ def _wy_prepare(
 
 
 def prepare(x: Operands) -> None:
-    # A float16 inverse drops terms below 1e-7, which a large state would bring to float16's digits.
+    # An inverse taken in float16 drops terms below 1e-7. Times a large state, those would show in
+    # a float16 output.
     bounded = x.l2norm and x.k.dtype != torch.float16
     config = x.config("wy.prepare" if bounded else "wy.prepare_unnormed")
     if twin := x.twin(config, "prepare"):
@@ -97,7 +98,7 @@ def prepare(x: Operands) -> None:
         x.tokens(x.k, config, columns),
         x.vectors,
         operand(x.matrices, x.chunks.size, config.descriptors and x.matrices.itemsize == 2),
-        x.scale,
+        x.p.scale,
         heads=x.heads,
         group=x.group,
         COLUMNS=columns,

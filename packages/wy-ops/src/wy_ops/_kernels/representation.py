@@ -35,10 +35,10 @@ from wy_ops._configs import TABLE
 
 
 @triton.jit
-def _locate(table: Value, length: tl.tensor, heads: tl.tensor, CHUNK: tl.constexpr) -> Value:
+def _locate(chunk_bounds: Value, length: tl.tensor, heads: tl.tensor, CHUNK: tl.constexpr) -> Value:
     """This program's chunk, its tokens' places in `[B, T, H]`, and which of them are real."""
     slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    batch, start, stop = chunk_at(slot, chunk_bounds, length, CHUNK)
     token = start + tl.arange(0, CHUNK)
     place = (batch.to(tl.int64) * length + token) * heads + head
     return batch, head, start, stop, place, token < stop
@@ -73,7 +73,7 @@ def _wy_represent(
     u: Value,
     Aw: Value,
     Au: Value,
-    table: Value,
+    chunk_bounds: Value,
     length: tl.tensor,
     heads: tl.tensor,
     CHUNK: tl.constexpr,
@@ -81,7 +81,7 @@ def _wy_represent(
     PRECISION: tl.constexpr,
 ) -> None:
     """With `g`, find the matrices and write those that are asked for. With none, read both."""
-    batch, head, start, stop, place, real = _locate(table, length, heads, CHUNK)
+    batch, head, start, stop, place, real = _locate(chunk_bounds, length, heads, CHUNK)
     keys, values = open_rows(k, batch, head), open_rows(v, batch, head)
     strength = tl.load(beta + place, mask=real, other=0)
     if g is None:
@@ -122,7 +122,7 @@ def _wy_grad_represent(
     dv: Value,
     d_beta: tl.tensor,
     dg: tl.tensor,
-    table: Value,
+    chunk_bounds: Value,
     length: tl.tensor,
     heads: tl.tensor,
     CHUNK: tl.constexpr,
@@ -130,7 +130,7 @@ def _wy_grad_represent(
     PRECISION: tl.constexpr,
 ) -> None:
     """Chunk × chunk tiles are held transposed, as the products with du and dw take them."""
-    batch, head, start, stop, place, real = _locate(table, length, heads, CHUNK)
+    batch, head, start, stop, place, real = _locate(chunk_bounds, length, heads, CHUNK)
     keys, values = open_rows(k, batch, head), open_rows(v, batch, head)
     dw, du = open_rows(dw, batch, head), open_rows(du, batch, head)
     strength = tl.load(beta + place, mask=real, other=0)

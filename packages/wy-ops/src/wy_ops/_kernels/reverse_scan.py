@@ -2,38 +2,32 @@
 
     Z = Tᵀ(PᵀdO + ρ KH)      dV = β Z      dS = γ_end H + Qᵀ(γ dO) − Kᵀ(γ dV)
 
-Where β is small it writes Z in place of dV, for `gradients` to finish. As in `scan`, everything is
-held transposed. With no `dv` to write, it finds what a segment adds to its first state's gradient.
+In rows where β is small it stores Z instead of dV, for `gradients` to finish. As in `scan`,
+everything is held transposed. With `dv` None, it is the first pass over a split sequence.
 """
-
-from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import operand, pointer_operand
 from ops_common._kernels.tile import Value, as_operand, load_tile, open_rows, store_tile, widened
-from ops_common._linear._kernels.segments import SIZES, segment_at
-from ops_common._linear._kernels.state_io import first_state, leave_state, own_block, state_operand
-from ops_common._runtime.configs import Config
+from ops_common._linear._kernels.call import Scan
+from ops_common._linear._kernels.segments import SIZES, Packing, segment_at
+from ops_common._linear._kernels.state_io import StateIO, first_state, leave_state, own_block
 from ops_common._runtime.sizes import cdiv
-from wy_ops._kernels.operands import Operands, Scratch
+from wy_ops._kernels.operands import Operands
 from wy_ops._kernels.vectors import (
     BETA,
     KEY_READ,
     KEY_WRITE,
     QUERY_READ,
+    chunks_until_decayed,
     divisible,
     load_vector,
     open_vectors,
-    remembered_chunks,
     total_decay,
 )
-
-Incoming = tuple[Tensor, Tensor | None]
-"""The gradients of the output and of the final state."""
 
 
 @triton.jit(do_not_specialize=[*SIZES, "group", "blocks"])
@@ -43,18 +37,15 @@ def _wy_reverse_scan(
     d_out: Value,
     vectors: tl.tensor,
     matrices: Value,
-    d_final: Value,
-    d_carried: Value,
     dv: Value,
     d_states: Value,
-    d_initial: Value,
-    offsets: Value,
-    bounds: Value,
+    state_io: StateIO,
+    packing: Packing,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
-    uncut: tl.tensor,
-    cuts: tl.tensor,
+    max_unsplit: tl.tensor,
+    splits: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
     blocks: tl.tensor,
@@ -63,26 +54,34 @@ def _wy_reverse_scan(
     VALUES: tl.constexpr,
     K: tl.constexpr,
     PRECISION: tl.constexpr,
-    FORGETS: tl.constexpr,
+    SKIP_DECAYED: tl.constexpr,
 ) -> None:
-    MAPPING: tl.constexpr = dv is None
+    FIRST_PASS: tl.constexpr = dv is None
     block = own_block(heads, blocks, height, VALUES)
     head, row = block.head, block.row
     segment = segment_at(
-        block.index, offsets, bounds, length, sequences, span, uncut, cuts, CHUNK, AFTER_CUT=MAPPING
+        block.index,
+        packing,
+        length,
+        sequences,
+        span,
+        max_unsplit,
+        splits,
+        CHUNK,
+        AFTER_SPLIT=FIRST_PASS,
     )
     if ~segment.exists:
         return
-    grad = first_state(d_final, d_carried, segment, block, VALUES, K, MAPPING, REVERSE=True)
+    grad = first_state(state_io, segment, block, VALUES, K, FIRST_PASS, REVERSE=True)
 
     queries = open_rows(q, segment.batch, head // group)
     keys = open_rows(k, segment.batch, head // group)
     incoming = open_rows(d_out, segment.batch, head)
     steps = tl.cdiv(segment.stop - segment.start, CHUNK)
-    if FORGETS:
+    if SKIP_DECAYED:
         first = open_vectors(vectors, segment.slot, head, heads, CHUNK)
-        remembered = remembered_chunks(first, heads, steps, tl.arange(0, 128), CHUNK)
-        grad, steps = tl.where(remembered < steps, 0.0, grad), remembered
+        needed = chunks_until_decayed(first, heads, steps, tl.arange(0, 128), CHUNK)
+        grad, steps = tl.where(needed < steps, 0.0, grad), needed
     for done in range(steps):
         step = steps - 1 - done
         slot, start, stop = segment.slot + step, segment.start + step * CHUNK, segment.stop
@@ -95,14 +94,14 @@ def _wy_reverse_scan(
         scores = load_tile(pair, CHUNK, 2 * CHUNK, CHUNK, CHUNK, CLEAR=False)
 
         rounded = as_operand(grad, k_tile.dtype, PRECISION)
-        if not MAPPING:
+        if not FIRST_PASS:
             store_tile(open_rows(d_states, slot, head), row, height, rounded)
         du = tl.dot(rounded, k_tile.T, input_precision=PRECISION)
         du *= load_vector(factors, KEY_WRITE, CHUNK)[None, :]
         du = tl.dot(do, scores, du, input_precision=PRECISION)
         z = tl.dot(as_operand(du, k_tile.dtype, PRECISION), inverse, input_precision=PRECISION)
         beta = load_vector(factors, BETA, CHUNK)
-        if not MAPPING:
+        if not FIRST_PASS:
             rows = open_rows(dv, segment.batch, head)
             scaled = z * tl.where(divisible(beta), beta, 1.0)[None, :]
             store_tile(rows, start, stop, as_operand(scaled, k_tile.dtype, PRECISION).T, row)
@@ -115,55 +114,33 @@ def _wy_reverse_scan(
         grad = tl.dot(read, q_tile, grad, input_precision=PRECISION)
         grad = tl.dot(erased, k_tile, grad, input_precision=PRECISION)
 
-    leave_state(grad, d_initial, d_carried, None, segment, block, MAPPING, REVERSE=True)
+    leave_state(grad, state_io, segment, block, FIRST_PASS, REVERSE=True)
 
 
-def _launch(
-    x: Operands, config: Config, segments: int, incoming: Incoming, scratch: Scratch, *outputs: Any
-) -> None:
-    values, (d_out, d_final) = config.resident, incoming
+def launch_reverse_scan(x: Operands, scan: Scan) -> None:
+    config = x.config("wy.reverse_map" if scan.first_pass else "wy.reverse_scan")
+    if twin := x.twin(config, "scan", scan.values, *([] if scan.out is None else [scan.out])):
+        twin.launch_scan(x, scan)
+        return
+    values = config.resident
     blocks = cdiv(x.value, values)
     launch(
         _wy_reverse_scan,
-        (segments * x.heads * blocks,),
-        x.tokens(x.q, config),
-        x.tokens(x.k, config),
-        x.tokens(d_out, config, values),
-        x.vectors,
-        operand(x.matrices, x.chunks.size, config.descriptors),
-        state_operand(d_final),
-        pointer_operand(scratch.d_carried),
-        *outputs,
+        (x.segments(scan) * x.heads * blocks,),
+        q=x.tokens(x.q, config),
+        k=x.tokens(x.k, config),
+        d_out=x.tokens(scan.values, config, values),
+        vectors=x.vectors,
+        matrices=operand(x.matrices, x.chunks.size, config.descriptors),
+        dv=x.tokens(scan.out, config, values),
+        d_states=x.states(scan.states, config, values),
+        state_io=x.state_io(scan, pointer_operand),
         group=x.group,
         blocks=blocks,
         height=x.value,
         VALUES=values,
-        FORGETS=outputs[0] is None and x.l2norm,
+        SKIP_DECAYED=scan.first_pass and x.l2norm,
         **x.segment_arguments,
         **x.constants,
         **config.options,
     )
-
-
-def reverse_map(x: Operands, incoming: Incoming, scratch: Scratch) -> None:
-    config = x.config("wy.reverse_map")
-    if twin := x.twin(config, "scan", incoming[0]):
-        twin.scan(x, *incoming, scratch.d_carried, True)
-        return
-    _launch(x, config, x.cuts.indices, incoming, scratch, None, None, None)
-
-
-def reverse_scan(
-    x: Operands, incoming: Incoming, dv: Tensor, d_initial: Tensor | None, scratch: Scratch
-) -> None:
-    config = x.config("wy.reverse_scan")
-    if twin := x.twin(config, "scan", incoming[0], dv):
-        outputs = {"wanted": d_initial, "out": dv, "states": scratch.d_states}
-        twin.scan(x, *incoming, scratch.d_carried, True, **outputs)
-        return
-    values = config.resident
-    rows = (
-        x.tokens(scratch.working_dv(dv), config, values),
-        x.states(scratch.d_states, config, values),
-    )
-    _launch(x, config, x.segments, incoming, scratch, *rows, state_operand(d_initial))

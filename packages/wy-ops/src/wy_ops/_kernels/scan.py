@@ -1,39 +1,37 @@
-"""The scan over chunks, in order. A program holds some of a head's values.
+"""The forward scan over chunks. A program holds a block of value columns of one head's state.
 
     U = T β(V − γ KS)      O = γ QS + PU      S' = γ_end S + Kᵀ(ρ U)
 
 Everything is held transposed, so that the state stays in registers as a product's left operand.
-One kernel serves three uses: the output; S and U again, for the backward; and the maps of segments.
+One kernel has three uses, each with its config: `scan` writes the output, `rescan` recomputes S and
+U for the backward, and `map` is the first pass over a split sequence.
 """
-
-from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import operand, pointer_operand
 from ops_common._kernels.tile import Value, as_operand, load_tile, open_rows, store_tile, widened
-from ops_common._linear._kernels.segments import SIZES, segment_at
+from ops_common._linear._kernels.call import Scan
+from ops_common._linear._kernels.segments import SIZES, Packing, segment_at
 from ops_common._linear._kernels.state_io import (
+    StateIO,
     first_state,
     is_idle,
     leave_state,
     own_block,
-    state_operand,
 )
-from ops_common._runtime.configs import Config
 from ops_common._runtime.sizes import cdiv
-from wy_ops._kernels.operands import Operands, Scratch
+from wy_ops._kernels.operands import Operands
 from wy_ops._kernels.vectors import (
     BETA,
     KEY_READ,
     KEY_WRITE,
     QUERY_READ,
+    chunks_until_decayed,
     load_vector,
     open_vectors,
-    remembered_chunks,
     total_decay,
 )
 
@@ -45,20 +43,16 @@ def _wy_scan(
     v: Value,
     vectors: tl.tensor,
     matrices: Value,
-    initial: Value,
-    carried: Value,
     out: Value,
-    final: Value,
     states: Value,
     updates: Value,
-    maps: Value,
-    offsets: Value,
-    bounds: Value,
+    state_io: StateIO,
+    packing: Packing,
     length: tl.tensor,
     sequences: tl.tensor,
     span: tl.tensor,
-    uncut: tl.tensor,
-    cuts: tl.tensor,
+    max_unsplit: tl.tensor,
+    splits: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
     blocks: tl.tensor,
@@ -67,23 +61,23 @@ def _wy_scan(
     VALUES: tl.constexpr,
     K: tl.constexpr,
     PRECISION: tl.constexpr,
-    FORGETS: tl.constexpr,
+    FIRST_PASS: tl.constexpr,
+    SKIP_DECAYED: tl.constexpr,
 ) -> None:
-    MAPPING: tl.constexpr = maps is not None
     block = own_block(heads, blocks, height, VALUES)
     head, row = block.head, block.row
     segment = segment_at(
-        block.index, offsets, bounds, length, sequences, span, uncut, cuts, CHUNK, MAPPING
+        block.index, packing, length, sequences, span, max_unsplit, splits, CHUNK, FIRST_PASS
     )
-    if is_idle(segment, block) if MAPPING else ~segment.exists:
+    if is_idle(segment, block) if FIRST_PASS else ~segment.exists:
         return
-    state = first_state(initial, carried, segment, block, VALUES, K, MAPPING, REVERSE=False)
+    state = first_state(state_io, segment, block, VALUES, K, FIRST_PASS, REVERSE=False)
 
     keys, values = open_rows(k, segment.batch, head // group), open_rows(v, segment.batch, head)
     skipped, steps = 0, tl.cdiv(segment.stop - segment.start, CHUNK)
-    if FORGETS:
+    if SKIP_DECAYED:
         last = open_vectors(vectors, segment.slot + steps - 1, head, heads, CHUNK)
-        skipped = steps - remembered_chunks(last, -heads, steps, tl.arange(0, 128), CHUNK)
+        skipped = steps - chunks_until_decayed(last, -heads, steps, tl.arange(0, 128), CHUNK)
         if skipped > 0:
             state = tl.zeros_like(state)
             skipped = tl.where(block.identity_row < 0, skipped, steps)
@@ -121,74 +115,36 @@ def _wy_scan(
         state *= total_decay(factors, CHUNK)
         state = tl.dot(written, k_tile, state, input_precision=PRECISION)
 
-    leave_state(state, final, carried, maps, segment, block, MAPPING, REVERSE=False)
+    leave_state(state, state_io, segment, block, FIRST_PASS, REVERSE=False)
 
 
-def _launch(
-    x: Operands, config: Config, initial: Tensor | None, segments: int, blocks: int, **outputs: Any
-) -> None:
-    values = config.resident
+def launch_scan(x: Operands, scan: Scan) -> None:
+    use = "map" if scan.first_pass else "rescan" if scan.out is None else "scan"
+    config = x.config(f"wy.{use}")
+    if twin := x.twin(config, "scan"):
+        twin.launch_scan(x, scan)
+        return
+    values, chunk = config.resident, x.chunks.size
+    blocks = cdiv(x.value, values) + (cdiv(x.key, values) if scan.first_pass else 0)
     launch(
         _wy_scan,
-        (segments * x.heads * blocks,),
+        (x.segments(scan) * x.heads * blocks,),
+        q=None if scan.out is None else x.tokens(x.q, config),
         k=x.tokens(x.k, config),
         v=x.tokens(x.v, config, values),
         vectors=x.vectors,
-        matrices=operand(x.matrices, x.chunks.size, config.descriptors),
-        initial=state_operand(initial),
-        carried=pointer_operand(x.carried),
-        **dict.fromkeys(["q", "out", "final", "states", "updates", "maps"]) | outputs,
+        matrices=operand(x.matrices, chunk, config.descriptors),
+        out=x.tokens(scan.out, config, values),
+        states=x.states(scan.states, config, values),
+        updates=operand(scan.updates, chunk, config.descriptors, values),
+        state_io=x.state_io(scan, pointer_operand),
         group=x.group,
         blocks=blocks,
         height=x.value,
         VALUES=values,
-        FORGETS="maps" in outputs and x.l2norm,
+        FIRST_PASS=scan.first_pass,
+        SKIP_DECAYED=scan.first_pass and x.l2norm,
         **x.segment_arguments,
         **x.constants,
         **config.options,
-    )
-
-
-def map_segments(x: Operands, initial: Tensor | None) -> None:
-    config = x.config("wy.map")
-    if twin := x.twin(config, "scan"):
-        twin.scan(x, x.v, initial, x.carried, False)
-        return
-    values = config.resident
-    blocks = cdiv(x.value, values) + cdiv(x.key, values)
-    _launch(x, config, initial, x.cuts.indices, blocks, maps=pointer_operand(x.maps))
-
-
-def scan(x: Operands, initial: Tensor | None, out: Tensor, final: Tensor | None) -> None:
-    config = x.config("wy.scan")
-    if twin := x.twin(config, "scan"):
-        twin.scan(x, x.v, initial, x.carried, False, out=out, wanted=final)
-        return
-    values = config.resident
-    _launch(
-        x,
-        config,
-        initial,
-        x.segments,
-        cdiv(x.value, values),
-        q=x.tokens(x.q, config),
-        out=x.tokens(out, config, values),
-        final=state_operand(final),
-    )
-
-
-def rescan(x: Operands, initial: Tensor | None, scratch: Scratch) -> None:
-    config = x.config("wy.rescan")
-    if twin := x.twin(config, "scan"):
-        twin.scan(x, x.v, initial, x.carried, False, states=scratch.states, updates=scratch.updates)
-        return
-    values = config.resident
-    _launch(
-        x,
-        config,
-        initial,
-        x.segments,
-        cdiv(x.value, values),
-        states=x.states(scratch.states, config, values),
-        updates=operand(scratch.updates, x.chunks.size, config.descriptors, values),
     )

@@ -3,14 +3,13 @@
 S ← e^g S      S ← S + β k (v − Sᵀk)ᵀ      o = Sᵀq
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ops_common._kernels.tile import Value
 from ops_common._linear._kernels.fused_recurrent import decayed, fused_recurrent
+from ops_common._linear.pools import PoolIndices
 from wy_ops._configs import STEP_TABLE
 from wy_ops._kernels.gates import gate_terms, softplus
 from wy_ops._problems import DeltaRule
@@ -39,9 +38,15 @@ def _advance(state: tl.tensor, token: Value, OPTIONS: tl.constexpr) -> Value:
     return tl.sum(state * q[None, :], 1), state
 
 
-def step(p: DeltaRule, out: Tensor, final: Tensor | None, indices: Any, accepted: Any) -> None:
-    config = STEP_TABLE.lookup("wy.step_v_first" if p.v_first else "wy.step", 4, p.k.shape[3])
-    given = [x is not None for x in (p.g, p.A_log, p.beta)]
-    bits = *given, p.sigmoid > 0, p.sigmoid > 1, p.l2norm
-    options = sum(bit << i for i, bit in enumerate(bits))
-    fused_recurrent(p, out, final, indices, accepted, config, _advance, options)
+def step(p: DeltaRule, out: Tensor, final_state: Tensor | None, indices: PoolIndices) -> None:
+    config = STEP_TABLE.lookup("wy.step_v_first" if p.state_v_first else "wy.step", 4, p.k.shape[3])
+    flags = {
+        _GATED: p.g is not None,
+        _RAW_GATE: p.A_log is not None,
+        _BETA: p.beta is not None,
+        _SIGMOID: p.use_beta_sigmoid_in_kernel,
+        _DOUBLED: p.allow_neg_eigval,
+        _L2NORM: p.use_qk_l2norm_in_kernel,
+    }
+    options = sum(bit.value for bit, on in flags.items() if on)
+    fused_recurrent(p, out, final_state, indices, config, _advance, options)

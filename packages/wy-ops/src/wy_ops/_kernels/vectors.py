@@ -12,10 +12,16 @@ from wy_ops import _problems
 
 VECTORS = tl.constexpr(_problems.VECTORS)
 
-# Written by `gates`. G is in base 2, and G_LOW is what rounding it to float32 left over.
+# Written by `gates`. G is in base 2, and G_LOW is its float32 rounding error.
 G, G_LOW, BETA = map(tl.constexpr, range(3))
 # Written by `prepare`: γ rk, scale γ rq and ρ rk, then scale rq and rk alone.
 KEY_READ, QUERY_READ, KEY_WRITE, QUERY_NORM, KEY_NORM = map(tl.constexpr, range(3, 8))
+
+# The backward's `terms` have the same layout, with these rows. `gradients` defines them.
+TERMS = tl.constexpr(7)
+PAIRS, QUERY_STATE, KEY_STATE, KEY_OUTGOING, THROUGH, D_BETA, BETA_VALUES = map(
+    tl.constexpr, range(7)
+)
 
 
 @triton.jit
@@ -47,13 +53,14 @@ def total_decay(vectors: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def remembered_chunks(
+def chunks_until_decayed(
     vectors: tl.tensor, stride: tl.tensor, count: tl.tensor, index: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tensor:
-    """Of `count` chunks that lie `stride` rows of vectors apart, how many decay a state by 2⁻⁶⁴.
+    """The fewest chunks, from this one on, whose decays multiply to less than 2⁻⁶⁴, or `count`.
 
-    With unit keys no step can grow a state, so what came before those is far below its rounding.
-    `index` is the range of chunks to look at.
+    With unit keys no step can grow a state, so a scan may skip the chunks beyond those: their
+    share of the result is far below its rounding. Consecutive chunks are `stride` heads apart in
+    `vectors`, and `index` is the range of chunks to look at.
     """
     totals = vectors + index * stride * (VECTORS * CHUNK) + G * CHUNK + CHUNK - 1
     gone = tl.cumsum(tl.load(totals, mask=index < count, other=0.0)) < -64
@@ -62,7 +69,7 @@ def remembered_chunks(
 
 @triton.jit
 def decay_to_end(vectors: tl.tensor, CHUNK: tl.constexpr, FINE: tl.constexpr) -> tl.tensor:
-    """ρ. `FINE` keeps float32's digits however large G is."""
+    """ρ. `FINE` adds G_LOW, which keeps float32's precision when G is large."""
     exponent = tl.load(vectors + G * CHUNK + CHUNK - 1) - load_vector(vectors, G, CHUNK)
     if FINE:
         exponent += tl.load(vectors + G_LOW * CHUNK + CHUNK - 1) - load_vector(
@@ -84,5 +91,5 @@ def pair_decay(vectors: tl.tensor, CHUNK: tl.constexpr, FINE: tl.constexpr) -> t
 
 @triton.jit
 def divisible(beta: tl.tensor) -> tl.tensor:
-    """Whether U and dV, which have the factor β, keep their digits when it is divided out."""
+    """Whether β is large enough to divide it out of U and dV without losing precision."""
     return tl.abs(beta) >= 1 / 512

@@ -1,7 +1,8 @@
 """The argument checks that the ops share."""
 
 import numbers
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -59,19 +60,27 @@ def _check_fused_gate(use_gate: bool, g: Any, A_log: Any, dt_bias: Any, v: Tenso
             raise ValueError(f"{name} must be a tensor with use_gate_in_kernel=True, got None")
 
 
-def _sigmoid_factor(beta: Tensor | None, use_sigmoid: bool, doubled: bool) -> int:
-    if doubled and not use_sigmoid:
-        raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True, got False")
-    if use_sigmoid and beta is None:
-        raise ValueError("beta must be a tensor with use_beta_sigmoid_in_kernel=True, got None")
-    return int(use_sigmoid) + int(doubled)
+class Options(NamedTuple):
+    """The arguments of both delta-rule ops that are not tensors, as the caller gave them."""
+
+    scale: Any
+    use_qk_l2norm_in_kernel: Any
+    use_gate_in_kernel: Any
+    use_beta_sigmoid_in_kernel: Any
+    allow_neg_eigval: Any
+    state_v_first: Any
+    transpose_state_layout: Any
+    chunk_size: Any
+    cp_context: Any
 
 
-def check_delta_rule(*arguments: Any) -> DeltaRule:
-    """The problem's tensors, then the options. The state and the offsets are left unchecked."""
-    q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens = arguments[:9]
-    scale, l2norm, use_gate, use_sigmoid, doubled, v_first, transposed = arguments[9:16]
-    chunk_size, cp_context = arguments[16:]
+def check_delta_rule(tensors: Sequence[Any], options: Options) -> DeltaRule:
+    """`tensors` are the problem's. `initial_state` and `cu_seqlens` are checked later."""
+    q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens = tensors
+
+    def flag(name: str) -> bool:
+        return check_flag(name, getattr(options, name))
+
     check_type("q", q, FLOAT)
     check_shape("q", q, "B, T, H, K", [None] * 4)
     check_head_size("q", q)
@@ -80,20 +89,21 @@ def check_delta_rule(*arguments: Any) -> DeltaRule:
     check_kv(k, v)
     check_gate("g", g, v)
     check_gate("beta", beta, v)
-    _check_fused_gate(check_flag("use_gate_in_kernel", use_gate), g, A_log, dt_bias, v)
-    check_chunk_size(chunk_size)
-    refuse_option("cp_context", cp_context)
-    sigmoid = _sigmoid_factor(
-        beta,
-        check_flag("use_beta_sigmoid_in_kernel", use_sigmoid),
-        check_flag("allow_neg_eigval", doubled),
-    )
+    _check_fused_gate(use_gate := flag("use_gate_in_kernel"), g, A_log, dt_bias, v)
+    check_chunk_size(options.chunk_size)
+    refuse_option("cp_context", options.cp_context)
+    use_sigmoid, doubled = flag("use_beta_sigmoid_in_kernel"), flag("allow_neg_eigval")
+    if doubled and not use_sigmoid:
+        raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True, got False")
+    if use_sigmoid and beta is None:
+        raise ValueError("beta must be a tensor with use_beta_sigmoid_in_kernel=True, got None")
     if not use_gate:
         A_log = dt_bias = None
     return DeltaRule(
         *(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens),
-        resolve_scale("scale", scale, k.shape[3]),
-        sigmoid,
-        check_flag("use_qk_l2norm_in_kernel", l2norm),
-        check_flag("state_v_first", v_first) | check_flag("transpose_state_layout", transposed),
+        scale=resolve_scale("scale", options.scale, k.shape[3]),
+        use_qk_l2norm_in_kernel=flag("use_qk_l2norm_in_kernel"),
+        use_beta_sigmoid_in_kernel=use_sigmoid,
+        allow_neg_eigval=doubled,
+        state_v_first=flag("state_v_first") | flag("transpose_state_layout"),
     )

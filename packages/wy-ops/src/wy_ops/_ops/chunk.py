@@ -2,36 +2,17 @@
 
 from torch import Tensor
 
-from ops_common._linear.operator import check_sequences, operator_offsets
-from ops_common._runtime.backends import Backend, choose_backend
-from ops_common._runtime.checks import check_flag
-from ops_common._runtime.distributed import Group, describe, failing_together, own_shard
-from ops_common._runtime.dtypes import autocast, promote
-from wy_ops._ops import operators
-from wy_ops._ops.arguments import check_delta_rule
-from wy_ops._problems import DeltaRule
+import wy_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
+from ops_common._linear.chunk import Chunked
+from ops_common._runtime.backends import Backend
+from ops_common._runtime.distributed import Group, failing_together
+from wy_ops._ops.arguments import Options, check_delta_rule
+from wy_ops._problems import DeltaRule, Saved
 from wy_ops._torch.activations import activated
 
-_NAMES = (
-    *("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state"),
-    *("use_beta_sigmoid_in_kernel", "allow_neg_eigval", "use_qk_l2norm_in_kernel", "state_v_first"),
+CHUNKED = Chunked(
+    "wy_ops", DeltaRule, Saved, operands=("q", "k", "v"), heads="HV", activated=activated
 )
-
-
-def chunked(
-    p: DeltaRule, with_final: bool, backend: str, cp_group: Group | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """The op, on a checked problem that holds the caller's own tensors."""
-    v, shard = autocast(p.v), own_shard(cp_group, p.v.shape[1])
-    q, k, values = promote(p.q, p.k, v)
-    chosen = choose_backend(backend, q)
-    p = p._replace(q=q, k=k, v=values, cu_seqlens=operator_offsets(p, chosen, shard))
-    flags = p.sigmoid > 0, p.sigmoid > 1, p.l2norm, p.v_first
-    call = shard.group and describe(_NAMES, [p.q, p.k, p.v, *p.gates, p.initial, *flags])
-    if chosen == "torch":
-        p = activated(p)
-    out, final = operators.delta_rule(chosen, p, with_final, shard, call)
-    return out.to(v.dtype), final
 
 
 def chunk_gated_delta_rule(
@@ -90,11 +71,10 @@ def chunk_gated_delta_rule(
         `o [B, T, HV, V]` in `v`'s type, and the final state or None. The state is float32,
         or float64 for such inputs.
     """
+    options = Options(
+        *(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel),
+        *(allow_neg_eigval, state_v_first, transpose_state_layout, chunk_size, cp_context),
+    )
     with failing_together(cp_group):
-        p = check_delta_rule(
-            *(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens),
-            *(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel),
-            *(allow_neg_eigval, state_v_first, transpose_state_layout, chunk_size, cp_context),
-        )
-        check_sequences(k, v, cu_seqlens, initial_state, p.v_first, "HV")
-        return chunked(p, check_flag("output_final_state", output_final_state), backend, cp_group)
+        p = check_delta_rule((q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens), options)
+        return CHUNKED(p, output_final_state, backend, cp_group)

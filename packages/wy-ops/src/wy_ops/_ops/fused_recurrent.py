@@ -3,15 +3,13 @@
 from torch import Tensor
 
 from ops_common._linear.fused_recurrent import FusedRecurrent
+from ops_common._linear.pools import PoolIndices
 from ops_common._runtime.backends import Backend
 from ops_common._runtime.checks import refuse_option
-from wy_ops._ops.arguments import check_delta_rule
-from wy_ops._ops.chunk import chunked
-from wy_ops._problems import DELTA_RULE, DeltaRule
+from wy_ops._ops.arguments import Options, check_delta_rule
+from wy_ops._ops.chunk import CHUNKED
 
-_FUSED_RECURRENT = FusedRecurrent(
-    "wy_ops", DeltaRule, DELTA_RULE, operands=3, heads="HV", check=check_delta_rule, chunked=chunked
-)
+_FUSED_RECURRENT = FusedRecurrent(CHUNKED, check_delta_rule)
 
 
 def fused_recurrent_gated_delta_rule(
@@ -59,10 +57,10 @@ def fused_recurrent_gated_delta_rule(
     """
     refuse_option("gk", gk)
     refuse_option("gv", gv)
-    states = initial_state, cu_seqlens, state_indices, num_accepted_tokens
-    return _FUSED_RECURRENT(
-        (q, k, v, g, beta, A_log, dt_bias, *states),
-        *(output_final_state, backend),
+    options = Options(
         *(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel),
         *(allow_neg_eigval, state_v_first, transpose_state_layout, chunk_size, cp_context),
     )
+    tensors = q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens
+    indices = PoolIndices(state_indices, num_accepted_tokens)
+    return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend)

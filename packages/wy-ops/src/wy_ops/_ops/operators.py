@@ -1,26 +1,19 @@
-"""The operators under the public functions: what each returns, and the call to its backend.
+"""The operators of the WY representation, under `wy_prepare` and `compat`.
 
-A backend module has one function for each, of the same name, which fills the outputs. The
-`cu_seqlens` of a `Representation` come from `own_offsets`.
+Each backend has a function of the same name, which fills the outputs. The `cu_seqlens` of a
+`Representation` come from `own_cu_seqlens`.
 """
 
 from typing import Any
 
 from torch import Tensor
 
-import wy_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
-from ops_common._linear.operator import Recurrence
 from ops_common._runtime.backends import filled_by
 from ops_common._runtime.custom_op import define, define_differentiable, dense_like
-from wy_ops._problems import (
-    DELTA_RULE,
-    REPRESENTATION,
-    DeltaRule,
-    Representation,
-    allocate_saved,
-)
+from ops_common._runtime.problems import gradients_of, save_problem, saved_problem, schema
+from wy_ops._problems import Representation
 
-delta_rule = Recurrence("wy_ops", "delta_rule", DeltaRule, DELTA_RULE, allocate_saved)
+_PROBLEM = schema(Representation)
 
 
 def _allocate_rows(p: Representation, *rest: Any) -> list[Tensor]:
@@ -38,7 +31,7 @@ def _allocate_grads(p: Representation, g: Tensor, *rest: Tensor) -> list[Tensor]
 
 
 def _operator(name: str, extras: str, allocate: Any) -> Any:
-    parameters = f"str backend, {REPRESENTATION}, {extras}"
+    parameters = f"str backend, {_PROBLEM}, {extras}"
     return define(f"wy_{name}", parameters, *filled_by("wy_ops", name, Representation, allocate))
 
 
@@ -50,25 +43,22 @@ represent_backward = _operator(
 
 
 def _save(ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
-    k, v, beta, offsets, ctx.chunk, g = args
-    w, u, Aw = outputs
-    ctx.save_for_backward(k, v, beta, offsets, g, Aw)
+    (*problem, g), (w, u, Aw) = args, outputs
+    save_problem(ctx, Representation(*problem), g, Aw)
     return [w, u]
 
 
 def _gradients(ctx: Any, dw: Tensor, du: Tensor) -> list[Tensor | None]:
-    k, v, beta, offsets, g, Aw = ctx.saved_tensors
-    dk, dv, d_beta, dg = represent_backward(
-        ctx.backend, k, v, beta, offsets, ctx.chunk, g, Aw, dw, du
-    )
-    return [dk, dv, d_beta, None, None, dg]
+    p, (g, Aw) = saved_problem(ctx)
+    *grads, dg = represent_backward(ctx.backend, *p, g, Aw, dw, du)
+    return [*gradients_of(p, ("k", "v", "beta"), grads), dg]
 
 
 _run, _allocate = filled_by("wy_ops", "represent", Representation, _allocate_represent)
 # `represent` with gradients. In training it keeps one matrix, Aw.
 prepare = define_differentiable(
     "wy_prepare",
-    f"{REPRESENTATION}, Tensor g",
+    f"{_PROBLEM}, Tensor g",
     lambda backend, training, *args: _run(backend, *args, int(training)),
     lambda backend, training, *args: _allocate(backend, *args, int(training)),
     _save,

@@ -5,7 +5,7 @@ from torch import Tensor
 from ops_common._runtime.backends import Backend, choose_backend
 from ops_common._runtime.checks import check_flag
 from ops_common._runtime.dtypes import accumulator, autocast, promote
-from ops_common._runtime.varlen import own_offsets
+from ops_common._runtime.varlen import own_cu_seqlens
 from wy_ops._ops import operators
 from wy_ops._ops.arguments import check_chunk_size, check_gate, check_kv
 
@@ -51,11 +51,11 @@ def wy_prepare(
     beta = v.new_ones(v.shape[:3], dtype=wide) if beta is None else beta.to(wide)
     if head_first:
         keys, values, beta, g = [x.transpose(1, 2) for x in (keys, values, beta, g)]
-    offsets = own_offsets(cu_seqlens, values)
+    cu_seqlens = own_cu_seqlens(cu_seqlens, values)
     if keys.shape[2] != values.shape[2]:
         group = values.shape[2] // keys.shape[2]
         keys = keys[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3)
-    w, u = operators.prepare(chosen, keys, values, beta, offsets, chunk, g)
+    w, u = operators.prepare(chosen, keys, values, beta, cu_seqlens, chunk, g)
     if head_first:
         w, u = w.transpose(1, 2), u.transpose(1, 2)
     return w.to(v.dtype), u.to(v.dtype)

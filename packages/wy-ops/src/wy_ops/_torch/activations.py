@@ -21,16 +21,21 @@ def activated(p: DeltaRule) -> DeltaRule:
     dtype, rows = accumulator(p.v.dtype), p.v.shape[:3]
     wide = functools.partial(widen, dtype=dtype, cu_seqlens=p.cu_seqlens)
     q, k = wide(p.q), wide(p.k)
-    if p.l2norm:
+    if p.use_qk_l2norm_in_kernel:
         q, k = [x / ((x * x).sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k)]
     g = q.new_zeros(rows) if p.g is None else wide(p.g)
     if p.A_log is not None:
         raw = g if p.dt_bias is None else g + p.dt_bias.to(dtype)
         g = _log_decay(raw, p.A_log.to(dtype))
     beta = q.new_ones(rows) if p.beta is None else wide(p.beta)
-    if p.sigmoid:
-        beta = p.sigmoid * sigmoid(beta)
-    initial = None if p.initial is None else p.initial.to(dtype)
+    if p.sigmoid_factor:
+        beta = p.sigmoid_factor * sigmoid(beta)
+    initial_state = None if p.initial_state is None else p.initial_state.to(dtype)
     g = g.clamp(min=LOWEST_DECAY)
-    tensors = q, k, p.v.to(dtype), g, beta, None, None, initial, p.cu_seqlens
-    return DeltaRule(*tensors, p.scale, 0, False, p.v_first)
+    return DeltaRule(
+        *(q, k, p.v.to(dtype), g, beta, None, None, initial_state, p.cu_seqlens, p.scale),
+        use_qk_l2norm_in_kernel=False,
+        use_beta_sigmoid_in_kernel=False,
+        allow_neg_eigval=False,
+        state_v_first=p.state_v_first,
+    )

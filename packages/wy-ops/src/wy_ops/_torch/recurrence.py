@@ -24,7 +24,7 @@ class _GatedDeltaRule(ChunkedRule):
         self.q = slots.gather(p.q).repeat_interleave(self.group, 2) * p.scale
         self.k = slots.gather(p.k).repeat_interleave(self.group, 2)
         self.beta = slots.gather(p.beta)[..., None]
-        # Each pair's exponent is a sum of its own: differences of running sums lose digits.
+        # Sum g separately for each pair of tokens: a difference of two cumsums loses digits.
         steps = slots.gather(p.g)[..., None]
         self.decay = steps.expand(*steps.shape[:-1], slots.chunk).tril(-1).cumsum(-2).exp().tril()
         self.gamma = self.decay[..., :1] * steps[..., :1, :].exp()
@@ -56,7 +56,7 @@ class _GatedDeltaRule(ChunkedRule):
 
     def gradients(
         self, do: Tensor, states: Tensor, u: Tensor, h: Tensor, z: Tensor
-    ) -> tuple[Tensor, ...]:
+    ) -> dict[str, Tensor]:
         def rows(a: Tensor, b: Tensor) -> Tensor:
             return (a * b).sum(-1, keepdim=True)
 
@@ -78,7 +78,7 @@ class _GatedDeltaRule(ChunkedRule):
         dq = (read + dp @ self.k) * self.scale
         dk = self.rho * written - self.beta * recalled + dp.mT @ self.q + (e + e.mT) @ self.k
         dq, dk = (grad.unflatten(2, (-1, self.group)).sum(3) for grad in (dq, dk))
-        return dq, dk, self.beta * z, dg[..., 0], d_beta[..., 0]
+        return {"q": dq, "k": dk, "v": self.beta * z, "g": dg[..., 0], "beta": d_beta[..., 0]}
 
 
-delta_rule, delta_rule_backward = _GatedDeltaRule.forward, _GatedDeltaRule.backward
+forward, backward = _GatedDeltaRule.forward, _GatedDeltaRule.backward

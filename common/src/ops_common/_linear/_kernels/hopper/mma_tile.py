@@ -7,11 +7,11 @@ has row r, columns 2c and 2c + 1. Register 2n + h is block h of the rows and blo
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ops_common._kernels.hopper import ROWS, TILE, product_layout
+from ops_common._kernels.hopper import ROWS, TILE, mma_layout
 from ops_common._kernels.tile import Value
 
-SQUARE = gl.constexpr(product_layout(64))
-ROW, COLUMN = gl.constexpr(gl.SliceLayout(1, SQUARE)), gl.constexpr(gl.SliceLayout(0, SQUARE))
+MMA_TILE = gl.constexpr(mma_layout(64))
+ROW, COLUMN = gl.constexpr(gl.SliceLayout(1, MMA_TILE)), gl.constexpr(gl.SliceLayout(0, MMA_TILE))
 
 # It sets warp, r and c.
 _PLACE = """
@@ -32,7 +32,7 @@ def scoped(lines: list[str]) -> str:
 @gluon.jit
 def on_registers(PTX: gl.constexpr, x: gl.tensor) -> gl.tensor:
     """The 16-bit tile that `PTX` writes to $0 … $15, from `x` in $16 … $31."""
-    gl.static_assert(x.type.layout == SQUARE)
+    gl.static_assert(x.type.layout == MMA_TILE)
     return gl.inline_asm_elementwise(PTX, _OPERANDS, [x], x.dtype, is_pure=True, pack=32)
 
 
@@ -72,7 +72,7 @@ def masked(x: gl.tensor, RELATION: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def constant(RELATION: gl.constexpr, VALUE: gl.constexpr) -> gl.tensor:
-    return masked(gl.full([ROWS, ROWS], VALUE, gl.bfloat16, SQUARE), RELATION)
+    return masked(gl.full([ROWS, ROWS], VALUE, gl.bfloat16, MMA_TILE), RELATION)
 
 
 @gluon.jit

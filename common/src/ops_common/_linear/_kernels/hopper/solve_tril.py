@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ops_common._kernels.hopper import ROWS, left_operand, publish, wgmma_async
+from ops_common._kernels.hopper import ROWS, left_operand, store_shared, wgmma_async
 from ops_common._kernels.tile import Value
 from ops_common._linear._kernels.hopper.mma_tile import (
     COLUMN,
@@ -74,23 +74,25 @@ def workspace() -> Value:
 
 
 @gluon.jit
-def invert(lower: gl.tensor, room: Value) -> gl.tensor:
-    """(I − N)⁻¹ in float32, where N is the strict triangle of `lower`. `room` is a `workspace`.
+def invert(lower: gl.tensor, scratch: Value) -> gl.tensor:
+    """(I − N)⁻¹ in float32, where N is the strict triangle of `lower`. `scratch` is a `workspace`.
 
     The warps must meet at a barrier before they use the same room again.
     """
     lower = masked(lower.to(gl.float16), "gt")
-    room[0].store(lower)
+    scratch[0].store(lower)
     rounded = on_registers(_DIAGONAL_BLOCKS, lower)
     inverse = rounded.to(gl.float32)
     i, j = gl.arange(0, ROWS, ROW)[:, None], gl.arange(0, ROWS, COLUMN)[None, :]
     for level in gl.static_range(2):
-        publish(room[1 + level], rounded)
-        left = left_operand(rounded, room[0])
-        bridge, left = warpgroup_mma_wait(0, [wgmma_async(left, room[0]), left])
+        store_shared(scratch[1 + level], rounded)
+        left = left_operand(rounded, scratch[0])
+        bridge, left = warpgroup_mma_wait(0, [wgmma_async(left, scratch[0]), left])
         row, column = i >> 4 + level, j >> 4 + level
-        left = left_operand(gl.where((row == column + 1) & (column & 1 == 0), bridge, 0.0), room[0])
-        doubling = warpgroup_mma(left, room[1 + level], inverse, is_async=True)
+        left = left_operand(
+            gl.where((row == column + 1) & (column & 1 == 0), bridge, 0.0), scratch[0]
+        )
+        doubling = warpgroup_mma(left, scratch[1 + level], inverse, is_async=True)
         inverse, left = warpgroup_mma_wait(0, [doubling, left])
         rounded = inverse.to(gl.float16)
     return inverse

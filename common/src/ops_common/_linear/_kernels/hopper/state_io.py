@@ -6,17 +6,17 @@ With up to 128 keys the state lies as `[V, K]`, and with up to 64 as `[K, V]`.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ops_common._kernels.hopper import ROWS, product_layout
+from ops_common._kernels.hopper import ROWS, mma_layout
 from ops_common._kernels.tile import Value
 from ops_common._linear._kernels.segments import Segment
-from ops_common._linear._kernels.state_io import Block
+from ops_common._linear._kernels.state_io import Block, StateIO
 
 
 @gluon.jit
 def _indices(row: gl.tensor, K: gl.constexpr) -> Value:
     """Each entry's value and key."""
-    down = gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(K)))[:, None]
-    across = gl.arange(0, K, gl.SliceLayout(0, product_layout(K)))[None, :]
+    down = gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(K)))[:, None]
+    across = gl.arange(0, K, gl.SliceLayout(0, mma_layout(K)))[None, :]
     return (row + down, across) if K > ROWS else (row + across, down)
 
 
@@ -45,20 +45,21 @@ def _store(states: Value, index: gl.tensor, head: gl.tensor, row: gl.tensor, x: 
 
 @gluon.jit
 def first_state(
-    ends: Value,
+    state_io: StateIO,
     segment: Segment,
     block: Block,
     K: gl.constexpr,
-    MAPPING: gl.constexpr,
+    FIRST_PASS: gl.constexpr,
     REVERSE: gl.constexpr,
 ) -> gl.tensor:
-    given, carried, _, _ = ends
-    state = gl.zeros([ROWS, K], gl.float32, product_layout(K))
+    state = gl.zeros([ROWS, K], gl.float32, mma_layout(K))
     if (segment.later if REVERSE else segment.earlier) == 0:
-        if given is not None:
-            state = _load(given, segment.sequence, block, K)
-    elif not MAPPING:
-        state = _load(carried, segment.cut if REVERSE else segment.opening, block, K)
+        if state_io.h_in is not None:
+            state = _load(state_io.h_in, segment.sequence, block, K)
+    elif not FIRST_PASS:
+        state = _load(
+            state_io.h_split, segment.end_point if REVERSE else segment.start_point, block, K
+        )
     elif not REVERSE:
         rows, columns = _indices(block.identity_row, K)
         state = (rows == columns).to(gl.float32)
@@ -68,20 +69,19 @@ def first_state(
 @gluon.jit
 def leave_state(
     state: gl.tensor,
-    ends: Value,
+    state_io: StateIO,
     segment: Segment,
     block: Block,
-    MAPPING: gl.constexpr,
+    FIRST_PASS: gl.constexpr,
     REVERSE: gl.constexpr,
 ) -> None:
-    _, carried, wanted, maps = ends
-    if wanted is not None:
+    if state_io.h_out is not None:
         if (segment.earlier if REVERSE else segment.later) == 0:
-            _store(wanted, segment.sequence, block.head, block.row, state)
-    elif MAPPING and REVERSE:
-        _store(carried, segment.opening, block.head, block.row, state)
-    elif MAPPING:
+            _store(state_io.h_out, segment.sequence, block.head, block.row, state)
+    elif FIRST_PASS and REVERSE:
+        _store(state_io.h_split, segment.start_point, block.head, block.row, state)
+    elif FIRST_PASS:
         if block.identity_row < 0:
-            _store(carried, segment.cut, block.head, block.row, state)
+            _store(state_io.h_split, segment.end_point, block.head, block.row, state)
         else:
-            _store(maps, segment.cut, block.head, block.identity_row, state)
+            _store(state_io.transitions, segment.end_point, block.head, block.identity_row, state)

@@ -1,4 +1,4 @@
-"""Gluon twins for Hopper and bfloat16: of all stages up to 64 keys, and of `gradients` to 128.
+"""Gluon twins for Hopper and bfloat16: of every kernel up to K = 64, and `gradients` up to 128.
 
-They have no producer warp. Instead, up to 64 keys, two or more programs share an SM.
+They have no producer warp. Instead, up to K = 64, two or more programs share an SM.
 """

@@ -5,10 +5,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from dplr_ops._kernels.decay import LOWEST, activate, split
-from ops_common._kernels.hopper import ROWS, left_operand, publish, wgmma_async
+from ops_common._kernels.hopper import ROWS, left_operand, store_shared, wgmma_async
 from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import Value
-from ops_common._linear._kernels.hopper.mma_tile import ROW, SQUARE
+from ops_common._linear._kernels.hopper.mma_tile import MMA_TILE, ROW
 
 
 @gluon.jit
@@ -27,12 +27,12 @@ def log_decay(w: gl.tensor, tokens: gl.tensor, DECAY: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
-def publish_parts(g: gl.tensor, tiles: Value) -> Value:
-    """The one or two of these tiles that then hold g's `split`."""
+def store_parts(g: gl.tensor, tiles: Value) -> Value:
+    """Store g's `split` in one or two of these tiles, and return those."""
     parts = split(g, gl.bfloat16)
     if len(parts) > 1:
         tiles[1].store(parts[1])
-    publish(tiles[0], parts[0])
+    store_shared(tiles[0], parts[0])
     return tiles[: len(parts)]
 
 
@@ -61,20 +61,20 @@ def decay_sums(
 ) -> Value:
     """g, and its sums over tokens, each weighted by one of the `triangles` less its share.
 
-    The tile is overwritten, and the warps must meet before it is written again.
+    The tile is overwritten, and a barrier is needed before it is written again.
     """
     weights: Value = ()
     for i in gl.static_range(len(triangles)):
         weights += (left_operand(triangles[i] - shares[i].to(gl.bfloat16), tile),)
-    g = tile.load(SQUARE).to(gl.float32)
+    g = tile.load(MMA_TILE).to(gl.float32)
     if DECAY == "log":
         sums = _sums(weights, tile, None)
     else:
         g = log_decay(g, tokens, DECAY)
         high, low = split(g, gl.bfloat16)
-        publish(tile, low)
+        store_shared(tile, low)
         sums = _sums(weights, tile, None)
         thread_barrier()
-        publish(tile, high)
+        store_shared(tile, high)
         sums = _sums(weights, tile, sums)
     return g, sums

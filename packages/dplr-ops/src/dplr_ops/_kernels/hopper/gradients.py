@@ -1,12 +1,11 @@
-"""`_kernels.gradients` in Gluon, with a warp for 16 key channels and all done in place.
+"""`_kernels.gradients` in Gluon, with a warp for each 16 key channels. Tiles are reused in place.
 
 All eleven operands are requested at once. In a mild chunk the decayed factors replace the plain
-ones, dAqk takes w's tile, and each gradient leaves through the tile that it read last.
+ones, dAqk takes w's tile, and each gradient is stored by way of the last tile that it read.
 """
 
 from typing import Any
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -19,20 +18,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from dplr_ops._kernels.decay import activate, grad_decay, split
 from dplr_ops._kernels.hopper.hard_gradients import hard_gradients
-from dplr_ops._kernels.operands import Operands, Scanned
+from dplr_ops._kernels.operands import Factors, Operands
 from ops_common._kernels.hopper import (
     ROWS,
     TILE,
-    copy_in,
-    copy_out,
+    Tokens,
     make_barriers,
-    publish,
+    store_shared,
     tma_descriptor,
-    turned,
+    tma_load_tile,
+    tma_store_tile,
+    transposed,
 )
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import LOG2E, Value, exp
+from ops_common._linear._kernels.call import Scan
 from ops_common._linear._kernels.chunks import chunk_at
 from ops_common._linear._kernels.hopper.mma_tile import allocate
 
@@ -70,7 +71,7 @@ def _request(sources: Value, full: Value, batch: Value, head: Value, rows: Value
     tiles: Value = ()
     for i in gl.static_range(len(sources)):
         tile = gl.allocate_shared_memory(gl.bfloat16, SHAPE, TILE)
-        copy_in(sources[i], full, tile, batch, head, rows[0], rows[1])
+        tma_load_tile(sources[i], full, tile, batch, head, rows[0], rows[1])
         tiles += (tile,)
     return tiles
 
@@ -100,8 +101,8 @@ def _add_sums(total: gl.tensor, x: gl.tensor, weights: Value) -> gl.tensor:
 def _both(x: Value, first: Value, second: Value) -> Value:
     """`x firstᵀ` and `x secondᵀ`."""
     unused = _zeros(x.shape[0])
-    first = warpgroup_mma(x, turned(first), unused, use_acc=False, is_async=True)
-    second = warpgroup_mma(x, turned(second), unused, use_acc=False, is_async=True)
+    first = warpgroup_mma(x, transposed(first), unused, use_acc=False, is_async=True)
+    second = warpgroup_mma(x, transposed(second), unused, use_acc=False, is_async=True)
     return warpgroup_mma_wait(0, [first, second])
 
 
@@ -118,9 +119,9 @@ def _add_pairs(grads: Value, factors: Value, pairs: Value) -> Value:
 
 
 @gluon.jit
-def _send(target: Value, tile: Value, x: gl.tensor, place: Value) -> None:
-    publish(turned(tile), x)
-    copy_out(target, tile, place[0], place[1], place[2], place[3], 0)
+def _send(target: Value, tile: Value, x: gl.tensor, place: Tokens) -> None:
+    store_shared(transposed(tile), x)
+    tma_store_tile(target, tile, place.batch, place.head, place.start, place.stop, 0)
 
 
 @gluon.jit
@@ -128,32 +129,39 @@ def _mild_gradients(
     factors: Value,
     values: Value,
     states: Value,
-    squares: Value,
+    pair_tiles: Value,
     full: Value,
     total: gl.tensor,
     scale: gl.tensor,
-    grads: Value,
-    place: Value,
+    grads: Factors,
+    place: Tokens,
     DECAY: gl.constexpr,
 ) -> None:
     first, q, k, a, b = factors
     d_out, z, v, u = values
     state, h = states
-    ak, ab, qb = squares
+    ak, ab, qb = pair_tiles
     K: gl.constexpr = state.shape[0]
-    qk, start, tokens = first.slice(0, CHUNK, 1), place[2], place[3] - place[2]
+    qk, start, tokens = first.slice(0, CHUNK, 1), place.start, place.stop - place.start
     i, j = _indices(CHUNK)
-    publish(ab, gl.where(i >= j, 0.5, -0.5))
+    store_shared(ab, gl.where(i >= j, 0.5, -0.5))
 
     mbarrier.wait(full.index(0), 0)
-    w, spare, q, k, a, b = _load(turned(first)), k, turned(q), turned(k), turned(a), turned(b)
+    w, spare, q, k, a, b = (
+        _load(transposed(first)),
+        k,
+        transposed(q),
+        transposed(k),
+        transposed(a),
+        transposed(b),
+    )
     g = _log_decay(w, tokens, DECAY)
-    sums = _add_sums(_zeros(K), g, turned(ab)) * LOG2E
+    sums = _add_sums(_zeros(K), g, transposed(ab)) * LOG2E
     q.store((_load(q) * scale * gl.exp2(sums)).to(gl.bfloat16))
     a.store((_load(a) * gl.exp2(sums - g.to(gl.float32) * LOG2E)).to(gl.bfloat16))
     k.store((_load(k) * gl.exp2(-sums)).to(gl.bfloat16))
     b.store((_load(b) * gl.exp2(-sums)).to(gl.bfloat16))
-    # A zero that the compiler cannot see, or it would keep all three factors and spill.
+    # Add a zero that the compiler cannot fold, or it keeps the exponentials and spills.
     sums += 0.0 * scale
 
     mbarrier.wait(full.index(1), 0)
@@ -172,24 +180,24 @@ def _mild_gradients(
     through += gl.sum(_load(k) * dk + _load(b) * db, 1)[:, None] * half
     dk, db = _add_pairs((dk * half, db * half), (q, a), (qk, ak, qb, ab))
     terms = -(_load(k) * dk) - _load(b) * db
-    _send(grads[1], v, dk * gl.exp2(-sums), place)
-    _send(grads[3], u, db * gl.exp2(-sums), place)
+    _send(grads.k, v, dk * gl.exp2(-sums), place)
+    _send(grads.b, u, db * gl.exp2(-sums), place)
 
     sums += 0.0 * scale
     dq, da = _both(state, d_out, z)
-    pairs = turned(qk), turned(qb), turned(ak), turned(ab)
+    pairs = transposed(qk), transposed(qb), transposed(ak), transposed(ab)
     dq, da = _add_pairs((dq * half, da * half), (k, b), pairs)
     terms += _load(q) * dq
-    _send(grads[0], d_out, dq * gl.exp2(sums) * scale, place)
+    _send(grads.q, d_out, dq * gl.exp2(sums) * scale, place)
     w = (w.to(gl.int16, bitcast=True) | (start >> 31).to(gl.int16)).to(w.dtype, bitcast=True)
     g = _log_decay(w, tokens, DECAY)
-    _send(grads[2], z, da * gl.exp2(sums - g.to(gl.float32) * LOG2E), place)
+    _send(grads.a, z, da * gl.exp2(sums - g.to(gl.float32) * LOG2E), place)
 
-    publish(ab, gl.where(i + (start >> 31) >= j, 0.5, -0.5))
+    store_shared(ab, gl.where(i + (start >> 31) >= j, 0.5, -0.5))
     da *= _load(a)
     terms += da
     dg = _add_sums(through + 0.5 * gl.sum(terms, 1)[:, None] - da, terms, ab)
-    _send(grads[4], spare, grad_decay(dg, w, g, DECAY), place)
+    _send(grads.w, spare, grad_decay(dg, w, g, DECAY), place)
 
 
 @gluon.jit(do_not_specialize=["length", "heads", "key"])
@@ -213,7 +221,7 @@ def _dplr_gradients(
     totals: gl.tensor,
     hard: gl.tensor,
     scale: gl.float32,
-    table: Value,
+    chunk_bounds: Value,
     length: gl.tensor,
     heads: gl.tensor,
     key: gl.tensor,
@@ -222,11 +230,15 @@ def _dplr_gradients(
 ) -> None:
     item = gl.program_id(0)
     slot, head = item // heads, item % heads
-    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    batch, start, stop = chunk_at(slot, chunk_bounds, length, CHUNK)
     is_hard = gl.load(hard + item) != 0
     if (is_hard & (not HARD)) | (start >= stop):
         return
-    grads, place, full = (dq, dk, da, db, dw), (batch, head, start, stop), make_barriers(3, 1)
+    grads, place, full = (
+        Factors(dq, dk, da, db, dw),
+        Tokens(batch, head, start, stop),
+        make_barriers(3, 1),
+    )
     factors = _request((w, q, k, a, b), full.index(0), batch, head, (start, stop))
     values = _request((d_out, z, v, u), full.index(1), batch, head, (start, stop))
     states = _request((state, h), full.index(2), slot, head, (0, key))
@@ -237,33 +249,32 @@ def _dplr_gradients(
     total = gl.load(totals + item.to(gl.int64) * key + channels, mask=channels < key, other=0.0)
     if HARD and is_hard:
         hard_gradients(factors, values, states, spare, full, total, scale, stop - start, DECAY)
-        results = values[0], values[2], values[1], values[3], factors[2]
+        do_tile, z_tile, v_tile, u_tile = values
+        results = do_tile, v_tile, z_tile, u_tile, factors[2]
         for i in gl.static_range(len(grads)):
-            copy_out(grads[i], results[i], batch, head, start, stop, 0)
+            tma_store_tile(grads[i], results[i], batch, head, start, stop, 0)
     else:
         _mild_gradients(factors, values, states, spare, full, total, scale, grads, place, DECAY)
     tma.store_wait(0)
 
 
-def gradients(
-    x: Operands, d_out: Tensor, backward: Scanned, grads: list[Tensor], hard: bool
-) -> None:
-    """Those of mild chunks, and with `hard` of all."""
-    values = d_out, backward.updates, x.v, x.forward.updates
+def gradients(x: Operands, reverse: Scan, grads: Factors, hard: bool) -> None:
+    """The gradients of mild chunks, and with `hard` those of hard chunks too."""
+    values = reverse.values, reverse.updates, x.v, x.saved.updates
     launch(
         _dplr_gradients,
         (x.items,),
         *(tma_descriptor(t, 64, x.width) for t in (x.w, x.q, x.k, x.a, x.b, *values)),
-        *(tma_descriptor(t, x.width, x.width) for t in (x.forward.states, backward.states)),
+        *(tma_descriptor(t, x.width, x.width) for t in (x.saved.states, reverse.states)),
         *(tma_descriptor(t, 64, x.width) for t in grads),
         x.saved.totals,
         x.saved.hard,
-        x.shared["scale"],
-        x.chunks.table,
+        x.p.scale,
+        x.chunks.chunk_bounds,
         x.chunks.length,
         x.heads,
         x.key,
-        DECAY=x.shared["DECAY"],
+        DECAY=x.p.decay,
         HARD=hard,
         num_warps=x.width // 16,
     )

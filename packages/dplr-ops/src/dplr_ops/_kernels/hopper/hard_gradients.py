@@ -13,19 +13,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from dplr_ops._kernels.decay import grad_decay
-from dplr_ops._kernels.hopper.decay import log_decay, publish_parts, start_sums
+from dplr_ops._kernels.hopper.decay import log_decay, start_sums, store_parts
 from dplr_ops._kernels.hopper.subchunk_decay import (
     LEVELS,
     decayed_factors,
     is_later,
-    partings,
-    turn,
+    orient,
+    pair_levels,
 )
 from dplr_ops._kernels.subchunk_decay import ones_where
-from ops_common._kernels.hopper import left_operand, publish, turned, wgmma_async
+from ops_common._kernels.hopper import left_operand, store_shared, transposed, wgmma_async
 from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import Value, exp, to_bfloat16
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, SQUARE, constant, diagonal, masked
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, constant, diagonal, masked
 
 
 @gluon.jit
@@ -35,12 +35,12 @@ def _from_state(
     """The gradients of two `factors`, and the new dg. The state's tile is overwritten."""
     weights = left_operand(constant("lt" if LATER else "gt", 1.0), state)
     summing = start_sums(weights, parts)
-    products = wgmma_async(rows[0], turned(state)), wgmma_async(rows[1], turned(state))
+    products = wgmma_async(rows[0], transposed(state)), wgmma_async(rows[1], transposed(state))
     decay = exp(warpgroup_mma_wait(2, [summing, weights])[0])
     first, second = warpgroup_mma_wait(0, products)
     first, second = to_bfloat16(first * decay), to_bfloat16(second * decay)
     thread_barrier()
-    publish(state, factors[0].load(SQUARE) * first + factors[1].load(SQUARE) * second)
+    store_shared(state, factors[0].load(MMA_TILE) * first + factors[1].load(MMA_TILE) * second)
     weights = left_operand(constant("gt" if LATER else "lt", 1.0), state)
     adding = warpgroup_mma(weights, state, dg, is_async=True)
     return first, second, warpgroup_mma_wait(0, [adding, weights])[0]
@@ -49,7 +49,10 @@ def _from_state(
 @gluon.jit
 def _both_triangles(target: Value, below: Value, above: Value) -> gl.tensor:
     """Store one pair's product below the diagonal and another's above it. Return the first's."""
-    products = wgmma_async(below[0], turned(below[1])), wgmma_async(above[0], turned(above[1]))
+    products = (
+        wgmma_async(below[0], transposed(below[1])),
+        wgmma_async(above[0], transposed(above[1])),
+    )
     lower, upper = warpgroup_mma_wait(0, products)
     target.store(masked(lower.to(gl.bfloat16), "gt") + masked(upper.to(gl.bfloat16), "lt"))
     return diagonal(lower)[:, None]
@@ -57,9 +60,9 @@ def _both_triangles(target: Value, below: Value, above: Value) -> gl.tensor:
 
 @gluon.jit
 def _gathered(first: Value, second: Value, pairs: gl.tensor, P: Value, R: Value) -> gl.tensor:
-    first = left_operand(first.load(SQUARE) * pairs, P)
+    first = left_operand(first.load(MMA_TILE) * pairs, P)
     summing = wgmma_async(first, P)
-    second = left_operand(second.load(SQUARE) * pairs, R)
+    second = left_operand(second.load(MMA_TILE) * pairs, R)
     summing = warpgroup_mma(second, R, summing, is_async=True)
     return to_bfloat16(warpgroup_mma_wait(0, [summing, first, second])[0])
 
@@ -82,15 +85,15 @@ def hard_gradients(
     state, h = states
     early, YY = spare[1], spare[2]
     mbarrier.wait(full.index(0), 0)
-    w = w_tile.load(SQUARE)
+    w = w_tile.load(MMA_TILE)
     g = log_decay(w, tokens, DECAY)
-    early.store((q.load(SQUARE) * scale * exp(g.to(gl.float32))).to(gl.bfloat16))
-    parts = publish_parts(g, (w_tile, spare[0]))
+    early.store((q.load(MMA_TILE) * scale * exp(g.to(gl.float32))).to(gl.bfloat16))
+    parts = store_parts(g, (w_tile, spare[0]))
 
     mbarrier.wait(full.index(1), 0)
     mbarrier.wait(full.index(2), 0)
-    through = gl.sum(state.load(SQUARE).to(gl.float32) * h.load(SQUARE) * exp(total), 1)
-    dg = gl.zeros(w.shape, gl.float32, SQUARE) + gl.convert_layout(through, COLUMN)[None, :]
+    through = gl.sum(state.load(MMA_TILE).to(gl.float32) * h.load(MMA_TILE) * exp(total), 1)
+    dg = gl.zeros(w.shape, gl.float32, MMA_TILE) + gl.convert_layout(through, COLUMN)[None, :]
     dq, da, dg = _from_state(dg, parts, (early, a), (d_out, z), state, LATER=False)
     dk, db, dg = _from_state(dg, parts, (k, b), (v, u), h, LATER=True)
     thread_barrier()
@@ -101,15 +104,15 @@ def hard_gradients(
     thread_barrier()
 
     P, R, terms, to_middle = values
-    inward = partings()
+    inward = pair_levels()
     for level in tl.range(1, LEVELS + 1, disable_licm=True):
-        inward, later = turn(inward, level), is_later(level)
+        inward, later = orient(inward, level), is_later(level)
         factor = decayed_factors(P, R, (early, k, a, b), parts, inward, level, gl.bfloat16)
         pairs = ones_where(inward, "eq", level)
-        dP, dR = _gathered(YY, YX, pairs, P, R), _gathered(turned(YX), XX, pairs, P, R)
+        dP, dR = _gathered(YY, YX, pairs, P, R), _gathered(transposed(YX), XX, pairs, P, R)
         to_middle.store(ones_where(inward, "gt", level))
-        publish(terms, P.load(SQUARE) * dP + R.load(SQUARE) * dR)
-        adding = warpgroup_mma(turned(to_middle), terms, dg, is_async=True)
+        store_shared(terms, P.load(MMA_TILE) * dP + R.load(MMA_TILE) * dR)
+        adding = warpgroup_mma(transposed(to_middle), terms, dg, is_async=True)
         dP, dR = dP * factor, dR * factor
         later, earlier = later.to(gl.bfloat16), (~later).to(gl.bfloat16)
         dq, dk = dq + dP * later, dk + dP * earlier
@@ -119,12 +122,12 @@ def hard_gradients(
     # From q' back to q, which also meets its own token's k and b.
     thread_barrier()
     z.store(da)
-    v.store((dk + own_k * q.load(SQUARE)).to(gl.bfloat16))
-    u.store((db + own_b * q.load(SQUARE)).to(gl.bfloat16))
-    dg += dq.to(gl.float32) * early.load(SQUARE)
-    g = w_tile.load(SQUARE).to(gl.float32)
+    v.store((dk + own_k * q.load(MMA_TILE)).to(gl.bfloat16))
+    u.store((db + own_b * q.load(MMA_TILE)).to(gl.bfloat16))
+    dg += dq.to(gl.float32) * early.load(MMA_TILE)
+    g = w_tile.load(MMA_TILE).to(gl.float32)
     if DECAY != "log":
-        g += spare[0].load(SQUARE)
-    dq = dq * scale * exp(g) + own_k * k.load(SQUARE) + own_b * b.load(SQUARE)
+        g += spare[0].load(MMA_TILE)
+    dq = dq * scale * exp(g) + own_k * k.load(MMA_TILE) + own_b * b.load(MMA_TILE)
     d_out.store(dq.to(gl.bfloat16))
-    publish(k, grad_decay(dg, w, g, DECAY))
+    store_shared(k, grad_decay(dg, w, g, DECAY))

@@ -4,10 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ops_common._kernels.hopper import copy_out, publish, turned
+from ops_common._kernels.hopper import Tokens, store_shared, tma_store_tile, transposed
 from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import Value, to_bfloat16
-from ops_common._linear._kernels.hopper.mma_tile import SQUARE, constant
+from ops_common._linear._kernels.hopper.mma_tile import MMA_TILE, constant
 from ops_common._linear._kernels.hopper.solve_tril import invert, workspace
 
 
@@ -18,14 +18,14 @@ def largest(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def store_inverse(Aab: gl.tensor, target: Value, tile: Value, place: Value) -> gl.tensor:
+def store_inverse(Aab: gl.tensor, target: Value, tile: Value, place: Tokens) -> gl.tensor:
     """Write T by way of `tile`, and return whether it overflowed."""
     inverse = invert(Aab, workspace())
     rounded = to_bfloat16(inverse)
-    turned(tile).store((inverse - rounded.to(gl.float32)).to(gl.bfloat16))
+    transposed(tile).store((inverse - rounded.to(gl.float32)).to(gl.bfloat16))
     thread_barrier()
-    publish(tile, rounded + tile.load(SQUARE) - constant("eq", 0.5))
-    copy_out(target, tile, place[0], place[1], place[2], place[3], 0)
+    store_shared(tile, rounded + tile.load(MMA_TILE) - constant("eq", 0.5))
+    tma_store_tile(target, tile, place.batch, place.head, place.start, place.stop, 0)
     overflowed = gl.sum(gl.sum(inverse, 1), 0) * 0.0 != 0.0
     tma.store_wait(0)
     tile._keep_alive()

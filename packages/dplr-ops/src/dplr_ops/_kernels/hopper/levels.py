@@ -8,27 +8,28 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 
-from dplr_ops._kernels.hopper.decay import log_decay, publish_parts
+from dplr_ops._kernels.hopper.decay import log_decay, store_parts
 from dplr_ops._kernels.hopper.inverse import largest, store_inverse
-from dplr_ops._kernels.hopper.subchunk_decay import LEVELS, decayed_factors, partings, turn
+from dplr_ops._kernels.hopper.subchunk_decay import LEVELS, decayed_factors, orient, pair_levels
 from dplr_ops._kernels.inverse import BEYOND_FLOAT16, LARGEST_ENTRY, least_hard
 from dplr_ops._kernels.operands import Operands
 from dplr_ops._kernels.subchunk_decay import ones_where, own_items
 from ops_common._kernels.hopper import ROWS as CHUNK
 from ops_common._kernels.hopper import (
-    copy_in,
-    copy_out,
+    Tokens,
     make_barriers,
-    publish,
+    store_shared,
     tma_descriptor,
-    turned,
+    tma_load_tile,
+    tma_store_tile,
+    transposed,
     wgmma_async,
 )
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import Value, exp, to_bfloat16
 from ops_common._linear._kernels.chunks import chunk_at
-from ops_common._linear._kernels.hopper.mma_tile import SQUARE, allocate, constant, masked
+from ops_common._linear._kernels.hopper.mma_tile import MMA_TILE, allocate, constant, masked
 
 
 @gluon.jit
@@ -41,17 +42,19 @@ def _scores(tiles: Value, scale: gl.tensor, tokens: gl.tensor, DECAY: gl.constex
     """Leave Aqk, Aqb and Aak in the first three tiles. Return Aab, and `entry_sizes`' peak."""
     w, q, k, a, b = tiles
     low, P, R = allocate(gl.bfloat16), allocate(gl.bfloat16), allocate(gl.bfloat16)
-    g, scaled = log_decay(w.load(SQUARE), tokens, DECAY), q.load(SQUARE) * scale
-    own_k, own_b = gl.sum(scaled * k.load(SQUARE), 1), gl.sum(scaled * b.load(SQUARE), 1)
-    size = gl.maximum(largest(a.load(SQUARE)), largest(b.load(SQUARE)))
+    g, scaled = log_decay(w.load(MMA_TILE), tokens, DECAY), q.load(MMA_TILE) * scale
+    own_k, own_b = gl.sum(scaled * k.load(MMA_TILE), 1), gl.sum(scaled * b.load(MMA_TILE), 1)
+    size = gl.maximum(largest(a.load(MMA_TILE)), largest(b.load(MMA_TILE)))
     q.store((scaled * exp(g.to(gl.float32))).to(gl.bfloat16))
-    parts, inward = publish_parts(g, (w, low)), partings()
-    Aqk = gl.zeros([CHUNK, CHUNK], gl.bfloat16, SQUARE)
+    parts, inward = store_parts(g, (w, low)), pair_levels()
+    Aqk = gl.zeros([CHUNK, CHUNK], gl.bfloat16, MMA_TILE)
     mixed, Aab = Aqk, Aqk.to(gl.float16)
     for level in tl.range(1, LEVELS + 1, disable_licm=True):
-        inward = turn(inward, level)
+        inward = orient(inward, level)
         decayed_factors(P, R, (q, k, a, b), parts, inward, level, gl.float32)
-        products = warpgroup_mma_wait(0, [wgmma_async(P, turned(P)), wgmma_async(P, turned(R))])
+        products = warpgroup_mma_wait(
+            0, [wgmma_async(P, transposed(P)), wgmma_async(P, transposed(R))]
+        )
         pairs = ones_where(inward, "eq", level)
         Aqk += pairs * to_bfloat16(products[0])
         mixed += pairs * to_bfloat16(products[1])
@@ -59,11 +62,11 @@ def _scores(tiles: Value, scale: gl.tensor, tokens: gl.tensor, DECAY: gl.constex
         pairs = gl.inline_asm_elementwise(
             "and.b32 $0, $1, 0x3C003C00;", "=r,r", [pairs], gl.float16, True, 2
         )
-        Aab += pairs * warpgroup_mma_wait(0, [wgmma_async(R, turned(R))]).to(gl.float16)
+        Aab += pairs * warpgroup_mma_wait(0, [wgmma_async(R, transposed(R))]).to(gl.float16)
         thread_barrier()
     w.store(_with_diagonal(Aqk, own_k))
     q.store(_with_diagonal(mixed, own_b))
-    publish(turned(k), masked(mixed, "lt"))
+    store_shared(transposed(k), masked(mixed, "lt"))
     return Aab, gl.max(size, 0)
 
 
@@ -80,7 +83,7 @@ def _dplr_levels(
     inverses: Value,
     hard: gl.tensor,
     scale: gl.float32,
-    table: Value,
+    chunk_bounds: Value,
     length: gl.tensor,
     heads: gl.tensor,
     forward: gl.tensor,
@@ -98,17 +101,19 @@ def _dplr_levels(
     done = 0
     for item in tl.range(first, end, disable_licm=True):
         if gl.load(hard + item) >= least:
-            batch, start, stop = chunk_at(item // heads, table, length, CHUNK)
+            batch, start, stop = chunk_at(item // heads, chunk_bounds, length, CHUNK)
             head = item % heads
             mbarrier.expect(full, len(sources) * w.block_type.nbytes)
             for i in gl.static_range(len(sources)):
-                copy_in(sources[i], full, tiles[i], batch, head, start, stop)
+                tma_load_tile(sources[i], full, tiles[i], batch, head, start, stop)
             mbarrier.wait(full, done & 1)
             Aab, size = _scores(tiles, scale, stop - start, DECAY)
             for i in gl.static_range(len(targets)):
-                copy_out(targets[i], tiles[i], batch, head, start, stop, 0)
+                tma_store_tile(targets[i], tiles[i], batch, head, start, stop, 0)
             if forward != 0:
-                overflowed = store_inverse(Aab, inverses, tiles[3], (batch, head, start, stop))
+                overflowed = store_inverse(
+                    Aab, inverses, tiles[3], Tokens(batch, head, start, stop)
+                )
                 gl.store(hard + item, BEYOND_FLOAT16, overflowed | (size > LARGEST_ENTRY))
             tma.store_wait(0)
             thread_barrier()
@@ -125,12 +130,12 @@ def prepare_hard(x: Operands, forward: bool) -> None:
             for t in (x.w, x.q, x.k, x.a, x.b, *x.scores, x.saved.inverses)
         ),
         x.saved.hard,
-        1.0 if forward else x.shared["scale"],
-        x.chunks.table,
+        1.0 if forward else x.p.scale,
+        x.chunks.chunk_bounds,
         x.chunks.length,
         x.heads,
         int(forward),
         **groups,
-        DECAY=x.shared["DECAY"],
+        DECAY=x.p.decay,
         num_warps=4,
     )

@@ -1,4 +1,4 @@
-"""`_kernels.prepare` for the scans that compute their own scores: T, and the verdict."""
+"""`_kernels.prepare` for the scans that compute their own scores: T, and the chunk's kind."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,22 +7,23 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 from dplr_ops._kernels.decay import MILD, MILD_FIRST, headroom
 from dplr_ops._kernels.hopper.decay import decay_sums
 from dplr_ops._kernels.hopper.inverse import largest, store_inverse
-from dplr_ops._kernels.inverse import LARGEST_ENTRY, verdict
+from dplr_ops._kernels.inverse import LARGEST_ENTRY, chunk_kind
 from dplr_ops._kernels.operands import Operands
 from ops_common._kernels.hopper import ROWS as CHUNK
 from ops_common._kernels.hopper import (
-    copy_in,
+    Tokens,
     left_operand,
     make_barriers,
-    publish,
+    store_shared,
     tma_descriptor,
-    turned,
+    tma_load_tile,
+    transposed,
     wgmma_async,
 )
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.tile import LOG2E, Value
 from ops_common._linear._kernels.chunks import chunk_at
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, ROW, SQUARE, allocate, constant
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, allocate, constant
 
 
 @gluon.jit(do_not_specialize=["length", "heads", "key"])
@@ -33,7 +34,7 @@ def _dplr_prepare(
     inverses: Value,
     totals: gl.tensor,
     hard: gl.tensor,
-    table: Value,
+    chunk_bounds: Value,
     length: gl.tensor,
     heads: gl.tensor,
     key: gl.tensor,
@@ -41,12 +42,12 @@ def _dplr_prepare(
 ) -> None:
     item = gl.program_id(0)
     head, full = item % heads, make_barriers(1, 1).index(0)
-    batch, start, stop = chunk_at(item // heads, table, length, CHUNK)
+    batch, start, stop = chunk_at(item // heads, chunk_bounds, length, CHUNK)
     w_tile, a_tile, b_tile = allocate(w.dtype), allocate(a.dtype), allocate(b.dtype)
     mbarrier.expect(full, 3 * w.block_type.nbytes)
-    copy_in(w, full, w_tile, batch, head, start, stop)
-    copy_in(a, full, a_tile, batch, head, start, stop)
-    copy_in(b, full, b_tile, batch, head, start, stop)
+    tma_load_tile(w, full, w_tile, batch, head, start, stop)
+    tma_load_tile(a, full, a_tile, batch, head, start, stop)
+    tma_load_tile(b, full, b_tile, batch, head, start, stop)
     mbarrier.wait(full, 0)
 
     first = gl.arange(0, CHUNK, ROW) == 0
@@ -57,7 +58,7 @@ def _dplr_prepare(
     sums = sums[0]
     row = totals + item.to(gl.int64) * key + j + 0 * i
     gl.store(row, sums, mask=(i == 0) & (j < key))
-    readers, writers = a_tile.load(SQUARE).to(gl.float32), b_tile.load(SQUARE).to(gl.float32)
+    readers, writers = a_tile.load(MMA_TILE).to(gl.float32), b_tile.load(MMA_TILE).to(gl.float32)
     half_total = largest(sums) * (32.0 / gl.maximum(stop - start, 1))
     sizes = gl.maximum(
         gl.where(first, gl.maximum(half_total, largest(g) * (MILD / MILD_FIRST)), 0.0),
@@ -65,14 +66,14 @@ def _dplr_prepare(
     )
     sums = sums * gl.where(i == 0, 0.0, LOG2E) + headroom(CHUNK)
     left = left_operand(readers * gl.exp2(sums - g * LOG2E), b_tile)
-    publish(b_tile, writers * gl.exp2(-sums))
-    pairs, left = warpgroup_mma_wait(0, [wgmma_async(left, turned(b_tile)), left])
+    store_shared(b_tile, writers * gl.exp2(-sums))
+    pairs, left = warpgroup_mma_wait(0, [wgmma_async(left, transposed(b_tile)), left])
     b_tile._keep_alive()
 
     is_hard = gl.max(sizes, 0) > MILD
     if not is_hard:
-        is_hard = store_inverse(pairs, inverses, a_tile, (batch, head, start, stop))
-    gl.store(hard + item, verdict(is_hard, stop - start))
+        is_hard = store_inverse(pairs, inverses, a_tile, Tokens(batch, head, start, stop))
+    gl.store(hard + item, chunk_kind(is_hard, stop - start))
 
 
 def prepare(x: Operands) -> None:
@@ -82,11 +83,11 @@ def prepare(x: Operands) -> None:
         *(tma_descriptor(t, 64, 64) for t in (x.w, x.a, x.b, x.saved.inverses)),
         x.saved.totals,
         x.saved.hard,
-        x.chunks.table,
+        x.chunks.chunk_bounds,
         x.chunks.length,
         x.heads,
         x.key,
-        DECAY=x.shared["DECAY"],
+        DECAY=x.p.decay,
         num_warps=4,
         maxnreg=128,
     )

@@ -1,7 +1,8 @@
 """One chunk of a scan, with `_kernels.steps`' equations and a `[K, V]` state.
 
 Names are the forward's: in reverse, the tiles Q and A hold k and b, and K and B hold q and a.
-Two programs share an SM only if all is done within the chunk's seven tiles:
+Two programs fit on an SM only if a step needs no shared memory beyond its seven tiles, so they are
+reused:
 
     K, B    are decayed in place
     W       takes Ŝ
@@ -27,16 +28,16 @@ from dplr_ops._kernels.decay import headroom, state_factors
 from dplr_ops._kernels.hopper.decay import decay_sums, floored
 from ops_common._kernels.hopper import (
     ROWS,
-    copy_in,
-    copy_out,
     left_operand,
-    publish,
-    turned,
+    store_shared,
+    tma_load_tile,
+    tma_store_tile,
+    transposed,
     wgmma_async,
 )
 from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import LOG2E, Value, exp
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, SQUARE, constant, masked
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, constant, masked
 
 TILES = gl.constexpr(7)
 W, K, A, B, T, V, Q = map(gl.constexpr, range(7))
@@ -52,10 +53,10 @@ class Chunk(NamedTuple):
     stop: gl.tensor
     tiles: Value
     first: gl.tensor
-    """Where its own lie among those."""
+    """The index of its first tile in `tiles`."""
     hard: gl.tensor
     total: gl.tensor
-    """Its whole log decay, by row of the state."""
+    """The sum of its log decay, for each row of the state."""
     first_w: gl.tensor
     """Its first token's w, likewise. Only the forward has it."""
 
@@ -66,8 +67,8 @@ def _tile(x: Chunk, WHICH: Value) -> Value:
 
 
 @gluon.jit
-def _matrix(x: Chunk, WHICH: gl.constexpr, TURNED: gl.constexpr) -> gl.tensor:
-    return (turned(_tile(x, WHICH)) if TURNED else _tile(x, WHICH)).load(SQUARE)
+def _matrix(x: Chunk, WHICH: gl.constexpr, TRANSPOSED: gl.constexpr) -> gl.tensor:
+    return (transposed(_tile(x, WHICH)) if TRANSPOSED else _tile(x, WHICH)).load(MMA_TILE)
 
 
 @gluon.jit
@@ -96,13 +97,13 @@ def start_step(
     low = _visible(_matrix(x, T, True), w, False, REVERSE)
     if x.hard:
         if DECAY == "log":
-            publish(w, floored(w.load(SQUARE)))
+            store_shared(w, floored(w.load(MMA_TILE)))
         thread_barrier()
         sources, full = stored
         mbarrier.expect(full, 3 * sources[0].block_type.nbytes)
-        copy_in(sources[0], full, _tile(x, A), x.batch, x.head, x.start, x.stop)
-        copy_in(sources[1], full, _tile(x, T), x.batch, x.head, x.start, x.stop)
-        copy_in(sources[2], full, _tile(x, Q), x.batch, x.head, x.start, x.stop)
+        tma_load_tile(sources[0], full, _tile(x, A), x.batch, x.head, x.start, x.stop)
+        tma_load_tile(sources[1], full, _tile(x, T), x.batch, x.head, x.start, x.stop)
+        tma_load_tile(sources[2], full, _tile(x, Q), x.batch, x.head, x.start, x.stop)
 
     triangles = constant("gt", 1.0), constant("lt", 1.0)
     if REVERSE:
@@ -143,14 +144,14 @@ def _scores(
         qk = left_operand(_matrix(x, Q, REVERSE), k)
         thread_barrier()
     elif READS:
-        first, second = wgmma_async(a, turned(k)), wgmma_async(q, turned(_tile(x, B)))
-        products = warpgroup_mma_wait(0, [first, second, wgmma_async(q, turned(k)), q, a])
+        first, second = wgmma_async(a, transposed(k)), wgmma_async(q, transposed(_tile(x, B)))
+        products = warpgroup_mma_wait(0, [first, second, wgmma_async(q, transposed(k)), q, a])
         ak = _visible(products[0], k, not REVERSE, REVERSE)
         qb = _visible(products[1], k, REVERSE, REVERSE)
         qk = _visible(products[2], k, False, REVERSE)
     else:
         ak = _visible(
-            warpgroup_mma_wait(0, [wgmma_async(a, turned(k)), a])[0], k, not REVERSE, REVERSE
+            warpgroup_mma_wait(0, [wgmma_async(a, transposed(k)), a])[0], k, not REVERSE, REVERSE
         )
         qb, qk = ak, ak
     return ak, qb, qk
@@ -168,7 +169,7 @@ def finish_step(
     DECAY: gl.constexpr,
     REVERSE: gl.constexpr,
 ) -> gl.tensor:
-    """From what `start_step` left, once the warps have met."""
+    """The rest of the step, after a barrier. `left` is what `start_step` returned."""
     q, a, high, low = left
     out, states, updates = outputs
     centred, v, u, right = _tile(x, W), _tile(x, V), _tile(x, T), _tile(x, A)
@@ -182,29 +183,29 @@ def finish_step(
         entering, leaving = state_factors(x.first_w, x.total, ROWS, DECAY)
         entering, leaving = gl.where(x.hard, 1.0, entering), gl.where(x.hard, 1.0, leaving)
     state *= entering[:, None]
-    publish(centred, state)
+    store_shared(centred, state)
     if states is not None:
-        copy_out(states, saved, x.slot, x.head, 0, key, x.column)
+        tma_store_tile(states, saved, x.slot, x.head, 0, key, x.column)
     state *= exp(gl.where(x.hard, x.total, 0.0))[:, None]
 
     ak, qb, qk = _scores(x, q, a, stored, out is not None, REVERSE)
     recalling = warpgroup_mma(ak, v, wgmma_async(a, centred), is_async=True)
-    writing = warpgroup_mma(turned(_tile(x, K)), v, state, is_async=True)
-    publish(right, warpgroup_mma_wait(1, [recalling, a, ak])[0])
+    writing = warpgroup_mma(transposed(_tile(x, K)), v, state, is_async=True)
+    store_shared(right, warpgroup_mma_wait(1, [recalling, a, ak])[0])
     solving = warpgroup_mma(high, right, wgmma_async(low, right), is_async=True)
     if out is not None:
         reading = warpgroup_mma(qk, v, wgmma_async(q, centred), is_async=True)
     update = warpgroup_mma_wait(0 if out is None else 2, [solving, high, low])[0]
     tma.store_wait(0)
-    publish(u, update)
+    store_shared(u, update)
     if updates is not None:
-        copy_out(updates, u, x.batch, x.head, x.start, x.stop, x.column)
+        tma_store_tile(updates, u, x.batch, x.head, x.start, x.stop, x.column)
 
     if out is not None:
         reading = warpgroup_mma(qb, u, reading, is_async=True)
-    writing = warpgroup_mma(turned(_tile(x, B)), u, writing, is_async=True)
+    writing = warpgroup_mma(transposed(_tile(x, B)), u, writing, is_async=True)
     if out is not None:
         o = warpgroup_mma_wait(1, [reading, q, qk, qb])[0]
-        publish(_tile(x, Q), o if REVERSE else o * scale)
-        copy_out(out, _tile(x, Q), x.batch, x.head, x.start, x.stop, x.column)
+        store_shared(_tile(x, Q), o if REVERSE else o * scale)
+        tma_store_tile(out, _tile(x, Q), x.batch, x.head, x.start, x.stop, x.column)
     return warpgroup_mma_wait(0, [writing]) * leaving[:, None]

@@ -6,16 +6,16 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from dplr_ops._kernels.hopper.decay import start_sums
 from dplr_ops._kernels.subchunk_decay import level_count, ones_where
-from ops_common._kernels.hopper import ROWS, left_operand, publish
+from ops_common._kernels.hopper import ROWS, left_operand, store_shared
 from ops_common._kernels.tile import Value, exp, to_type
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, ROW, SQUARE, masked
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, masked
 
 LEVELS = gl.constexpr(level_count(ROWS.value))
 
 
 @gluon.jit
-def partings() -> gl.tensor:
-    """For each pair, the level that parts it, with the sign of j − i. It is ready for `turn`."""
+def pair_levels() -> gl.tensor:
+    """Each pair's level, with the sign of j − i, as `orient` takes it."""
     differing = gl.arange(0, ROWS, ROW)[:, None] ^ gl.arange(0, ROWS, COLUMN)[None, :]
     level = LEVELS + 127 - (differing.to(gl.float32).to(gl.int32, bitcast=True) >> 23)
     level = level.to(gl.float32).to(gl.bfloat16)
@@ -28,8 +28,8 @@ def is_later(level: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def turn(inward: gl.tensor, level: gl.tensor) -> gl.tensor:
-    """The last level's partings, now positive towards each row's middle at this one."""
+def orient(inward: gl.tensor, level: gl.tensor) -> gl.tensor:
+    """Flip the previous level's signs, so that they are positive towards this level's middles."""
     return inward * gl.where(is_later(level) == is_later(level - 1), 1.0, -1.0).to(gl.bfloat16)
 
 
@@ -43,12 +43,12 @@ def decayed_factors(
     level: gl.tensor,
     DTYPE: gl.constexpr,
 ) -> gl.tensor:
-    """Publish a level's P and R, from the tiles of q', k, a and b. Their factor has `DTYPE`."""
+    """Store a level's P and R, from the tiles of q', k, a and b. Their factor has `DTYPE`."""
     weights = left_operand(ones_where(inward, "gt", level), P)
     summing, later = start_sums(weights, parts), is_later(level)
-    p = gl.where(later, factors[0].load(SQUARE), factors[1].load(SQUARE))
-    r = gl.where(later, factors[2].load(SQUARE), factors[3].load(SQUARE))
+    p = gl.where(later, factors[0].load(MMA_TILE), factors[1].load(MMA_TILE))
+    r = gl.where(later, factors[2].load(MMA_TILE), factors[3].load(MMA_TILE))
     factor = to_type(exp(warpgroup_mma_wait(0, [summing, weights])[0]), DTYPE)
     P.store((p * factor).to(P.dtype))
-    publish(R, r * factor)
+    store_shared(R, r * factor)
     return factor

@@ -1,4 +1,4 @@
-"""Ending a call: the tokens of each row's last window go to the cache, and the row moves on."""
+"""The end of a call: cache the tokens of each row's last window, and advance its position."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
 """Attention for many new tokens: the training kernel's loop, from any position.
 
-The cache's range of rows stands where the summaries do in training. For the call's first window it
-holds the earlier tokens too.
+A range of the cache's rows takes the place of training's summaries. For the call's first window,
+that range also holds the window's earlier tokens.
 """
 
 import triton
@@ -47,7 +47,7 @@ def _eva_prompt(
     batch, head, slot = place(slots, heads)
     position, count = read_progress(progress, batch)
     begun, per_window = position % window, tl.cdiv(window, RESIDENT)
-    # Late queries start first. The tiles that the first window lacks are numbered too.
+    # Late queries start first. Tiles are numbered as if the first window were whole.
     lacking = per_window - tl.cdiv(window - begun, RESIDENT)
     tile = slots - 1 - slot + lacking
     passed = tile // per_window

@@ -145,7 +145,7 @@ def attend_few(p: Decoding, progress: Tensor, out: Tensor) -> None:
     kv_heads, value = p.k.shape[1], p.v.shape[3]
     tiles = cdiv(heads // kv_heads * length, _PAIRS.value)
     # The splits follow from shapes alone, so a graph can be replayed.
-    wanted = cdiv(_PROGRAMS_A_PROCESSOR * current_device().processors, batch * kv_heads * tiles)
+    wanted = cdiv(_PROGRAMS_A_PROCESSOR * current_device().sm_count, batch * kv_heads * tiles)
     most = torch.sym_min(cdiv(p.keys.shape[2], _LEAST_ROWS_A_SPLIT), _MOST_SPLITS.value)
     splits = torch.sym_min(wanted, most)
     width = block_width(value) + _TAIL.value

@@ -1,6 +1,6 @@
 """Gluon twins of `forward`, `grad_q` and `grad_kv`, for Hopper.
 
-One program stays on each SM. Its producer warp takes tiles of 128 tokens from a queue and
-loads what they meet, and two consumer warpgroups each compute 64 of them. While one consumer
-takes its exponentials, the other has the tensor cores.
+They are persistent, with one program on each SM. Its producer warp takes tiles of 128 tokens from
+a queue and loads their operands, and two consumer warpgroups each compute 64 of the tokens. As in
+FlashAttention-3, one consumer's softmax overlaps the other's use of the tensor cores.
 """

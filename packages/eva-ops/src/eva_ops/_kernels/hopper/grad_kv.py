@@ -1,8 +1,8 @@
 """`_kernels.grad_kv` in Gluon.
 
-A tile of keys meets its segment's queries from the end, where its neighbours start too and share
-the cache. Each step's 64 queries come once for every head of the group. Past the end the copies
-give zeros for q, dO, lse and δ, which add nothing, so only the diagonal needs a mask.
+A tile of keys goes through its segment's queries from last to first, so that neighbouring programs
+read the same queries from L2. Each step takes 64 queries of one head of the group. Past the
+segment's end q, dO, lse and δ load as zeros, which add nothing, so only the diagonal needs a mask.
 """
 
 from typing import Any
@@ -20,15 +20,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from eva_ops._kernels.grad_pool import parameter_sums
-from eva_ops._kernels.hopper.grad_pool import pooling_gradients, workspace
+from eva_ops._kernels.hopper.grad_pool import PoolingSizes, pooling_gradients, workspace
 from eva_ops._kernels.hopper.queue import (
     SIZES,
     TILE,
     launch_queue,
-    make_mailbox,
-    post,
-    receive,
-    serve,
+    make_work_pipeline,
+    receive_work,
+    schedule_tiles,
+    send_work,
     sources,
     tile_width,
 )
@@ -37,19 +37,20 @@ from eva_ops._kernels.segments import Segment
 from ops_common._kernels.hopper import (
     ROWS,
     Pipeline,
-    claim,
-    copy_in,
-    copy_out,
-    fetch,
+    Tokens,
+    consumer_release,
+    consumer_wait,
     keep_order,
     left_operand,
-    locate,
     make_pipeline,
-    product_layout,
-    publish,
-    release,
-    take,
-    turned,
+    mma_layout,
+    producer_acquire,
+    producer_load,
+    slot_and_phase,
+    store_shared,
+    tma_load_tile,
+    tma_store_tile,
+    transposed,
     wgmma_async,
 )
 from ops_common._kernels.hopper import TILE as SHARED
@@ -58,18 +59,27 @@ from ops_common._kernels.tile import LOG2E, Value
 from ops_common._runtime.sizes import cdiv
 
 _STAGES = gl.constexpr(4)
-_SCORES = gl.constexpr(product_layout(64))
+_SCORES = gl.constexpr(mma_layout(64))
 
 
 @gluon.jit
-def _fetch_held(held: Pipeline, count: Value, keys: Value, tile: Value, HALF: gl.constexpr) -> None:
+def _fetch_held(
+    held: Pipeline, count: Value, keys: Value, tile: Tokens, HALF: gl.constexpr
+) -> None:
     for i in gl.static_range(2):
-        fetch(held, count + i, keys[i], tile[0], tile[1], tile[2] + HALF * ROWS, tile[3])
+        producer_load(
+            held, count + i, keys[i], tile.batch, tile.head, tile.start + HALF * ROWS, tile.stop
+        )
 
 
 @gluon.jit
-def _plan(
-    context: Value, mailbox: Pipeline, tile: Value, segment: Segment, done: Value, count: Value
+def _load_tile(
+    context: Value,
+    work_pipeline: Pipeline,
+    tile: Tokens,
+    segment: Segment,
+    done: Value,
+    count: Value,
 ) -> gl.tensor:
     held, stream, d_outs, vectors, keys, q, d_out, statistics, heads, group, length = context
     batch, head, start, stop = tile
@@ -78,12 +88,12 @@ def _plan(
     steps = gl.maximum(gl.cdiv(end - start, ROWS), 2)
     # Nothing reads the summaries of a document's last window.
     origin = gl.where(document.real & (segment.stop < document.stop), document.origin, -1)
-    post(mailbox, done, (batch, head, start, stop, steps, origin))
+    send_work(work_pipeline, done, (batch, head, start, stop, steps, origin))
 
-    own = batch, head, start, gl.minimum(stop, end)
+    own = Tokens(batch, head, start, gl.minimum(stop, end))
     at, member = start + (steps - 1) * ROWS, 0
     for step in range(steps * group):
-        stage, reader = claim(stream, count), head * group + member
+        stage, reader = producer_acquire(stream, count), head * group + member
         full = stream.full.index(stage)
         queries = at + gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [1], [0]))
         pairs = statistics + ((batch.to(gl.int64) * heads * group + reader) * length + queries) * 2
@@ -92,9 +102,10 @@ def _plan(
             async_load(target, pairs + i, queries < end)
         async_copy.mbarrier_arrive(full, increment_count=False)
         mbarrier.expect(full, 2 * q.block_type.nbytes)
-        copy_in(q, full, stream.slots.index(stage), batch, reader, at, end)
-        copy_in(d_out, full, d_outs.index(stage), batch, reader, at, end)
-        # The last keys are done with only after the stages are, and their later half first.
+        tma_load_tile(q, full, stream.slots.index(stage), batch, reader, at, end)
+        tma_load_tile(d_out, full, d_outs.index(stage), batch, reader, at, end)
+        # Load k and v only once the stages are full: the previous tile's are released late, the
+        # second half first.
         if step == gl.minimum(_STAGES - 2, steps * group - 1):
             _fetch_held(held, 4 * done, keys, own, 1)
             _fetch_held(held, 4 * done + 2, keys, own, 0)
@@ -106,9 +117,16 @@ def _plan(
 
 @gluon.jit
 def _produce(
-    context: Value, mailbox: Pipeline, queue: gl.tensor, sizes: Value, bounds: Value, earlier: Value
+    context: Value,
+    work_pipeline: Pipeline,
+    queue: gl.tensor,
+    sizes: Value,
+    doc_bounds: Value,
+    earlier: Value,
 ) -> None:
-    serve(_plan, context, mailbox, queue, sizes, bounds, earlier, LATE_FIRST=False)
+    schedule_tiles(
+        _load_tile, context, work_pipeline, queue, sizes, doc_bounds, earlier, LATE_FIRST=False
+    )
 
 
 @gluon.jit
@@ -121,10 +139,11 @@ def _step(
     DIAGONAL: gl.constexpr,
 ) -> Value:
     _, _, stream, d_outs, vectors = pipelines
+    k, v = tiles
     COLUMN: gl.constexpr = gl.SliceLayout(0, _SCORES)
-    q, stage = take(stream, count), locate(stream, count)[0]
+    q, stage = consumer_wait(stream, count), slot_and_phase(stream, count)[0]
     d_out = d_outs.index(stage)
-    scoring, weighing = wgmma_async(tiles[0], turned(q)), wgmma_async(tiles[1], turned(d_out))
+    scoring, weighing = wgmma_async(k, transposed(q)), wgmma_async(v, transposed(d_out))
     lse = vectors.index(2 * stage).load(COLUMN)[None, :]
     p = gl.exp2(warpgroup_mma_wait(1, [scoring]) * scale2 - lse)
     if DIAGONAL:
@@ -137,47 +156,49 @@ def _step(
     dk = warpgroup_mma(ds, q, grads[0], is_async=True)
     dv = warpgroup_mma(p, d_out, grads[1], is_async=True)
     dk, dv, ds, p = warpgroup_mma_wait(0, [dk, dv, ds, p])
-    release(stream, count)
+    consumer_release(stream, count)
     return dk, dv
 
 
 @gluon.jit
 def _consume(pipelines: Value, tensors: Value, pooling: Value, HALF: gl.constexpr) -> None:
-    mailbox, held, stream = pipelines[0], pipelines[1], pipelines[2]
+    work_pipeline, held, stream, _d_outs, _vectors = pipelines
     dk, dv, sums, scale, group, sizes = tensors
     D: gl.constexpr = held.slots.shape[2]
-    room = None if pooling is None else workspace(D)
+    scratch = None if pooling is None else workspace(D)
     done, count = 0, 0
-    batch, head, start, stop, steps, origin = receive(mailbox, done)
+    batch, head, start, stop, steps, origin = receive_work(work_pipeline, done)
     while stop > 0:
         own, first = 4 * done + 2 - 2 * HALF, start + HALF * ROWS
         if pooling is not None and (origin >= 0) & (first < stop):
-            slot = (batch.to(gl.int64) * sizes[0] + head) * gl.cdiv(sizes[1], TILE) + start // TILE
+            slot = (batch.to(gl.int64) * sizes.heads + head) * gl.cdiv(
+                sizes.length, TILE
+            ) + start // TILE
             place = batch, head, first, gl.minimum(first + ROWS, stop), origin
             own_sums = sums + (2 * slot + HALF) * 2 * D
-            grads = pooling_gradients(held, own, room, pooling, own_sums, place, sizes, scale)
+            grads = pooling_gradients(held, own, scratch, pooling, own_sums, place, sizes, scale)
         else:
-            zeros = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+            zeros = gl.zeros([ROWS, D], gl.float32, mma_layout(D))
             grads = zeros, zeros
-        k, v = take(held, own), take(held, own + 1)
+        k, v = consumer_wait(held, own), consumer_wait(held, own + 1)
         for DIAGONAL in gl.static_range(2):
             for _ in tl.range(group if DIAGONAL else (steps - 1 - HALF) * group, disable_licm=True):
                 grads = _step(grads, (k, v), pipelines, count, scale * LOG2E, DIAGONAL)
                 count += 1
         for _ in range(HALF * group):
-            take(stream, count)
-            release(stream, count)
+            consumer_wait(stream, count)
+            consumer_release(stream, count)
             count += 1
 
         k.store((grads[0] * scale).to(k.dtype))
-        publish(v, grads[1])
-        copy_out(dk, k, batch, head, first, stop, 0)
-        copy_out(dv, v, batch, head, first, stop, 0)
+        store_shared(v, grads[1])
+        tma_store_tile(dk, k, batch, head, first, stop, 0)
+        tma_store_tile(dv, v, batch, head, first, stop, 0)
         tma.store_wait(0)
-        release(held, own)
-        release(held, own + 1)
+        consumer_release(held, own)
+        consumer_release(held, own + 1)
         done += 1
-        batch, head, start, stop, steps, origin = receive(mailbox, done)
+        batch, head, start, stop, steps, origin = receive_work(work_pipeline, done)
 
 
 @gluon.jit(do_not_specialize=SIZES)
@@ -192,7 +213,7 @@ def _eva_grad_kv(
     pooling: Value,
     sums: Value,
     queue: gl.tensor,
-    bounds: Value,
+    doc_bounds: Value,
     scale: gl.float32,
     items: gl.tensor,
     heads: gl.tensor,
@@ -203,13 +224,13 @@ def _eva_grad_kv(
     summaries: gl.tensor,
     earlier: Value,
 ) -> None:
-    mailbox, held = make_mailbox(6), make_pipeline(k, 4, 1)
+    work_pipeline, held = make_work_pipeline(6), make_pipeline(k, 4, 1)
     # The producer arrives once for the tiles, and once in each thread for lse and δ.
     stream = make_pipeline(q, _STAGES, 2, WRITERS=1 + 32)
     d_outs = gl.allocate_shared_memory(q.dtype, stream.slots.shape, SHARED)
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     vectors = gl.allocate_shared_memory(gl.float32, [2 * _STAGES, ROWS], FLAT)
-    pipelines = mailbox, held, stream, d_outs, vectors
+    pipelines = work_pipeline, held, stream, d_outs, vectors
     # Only the pooling's backward reads summaries here, and only a shard's own.
     tensors = (
         dk,
@@ -217,7 +238,7 @@ def _eva_grad_kv(
         sums,
         scale,
         group,
-        (heads, length, chunk, summaries if earlier is None else length // chunk),
+        PoolingSizes(heads, length, chunk, summaries if earlier is None else length // chunk),
     )
     context = held, stream, d_outs, vectors, (k, v), q, d_out, statistics, heads, group, length
     sizes = items, heads, length, window, chunk, summaries
@@ -225,7 +246,7 @@ def _eva_grad_kv(
         [
             (_consume, (pipelines, tensors, pooling, 0)),
             (_consume, (pipelines, tensors, pooling, 1)),
-            (_produce, (context, mailbox, queue, sizes, bounds, earlier)),
+            (_produce, (context, work_pipeline, queue, sizes, doc_bounds, earlier)),
         ],
         [4, 1],
         [240, 24],

@@ -1,7 +1,9 @@
 """`_kernels.grad_pool` for a consumer's 64 tokens, in bfloat16 with chunks of at least 8.
 
-They then have at most nine summaries, so one tile of 16 rows holds x, and below it μ, φ, μ and φ.
+Those tokens belong to at most nine summaries, so one tile of 16 rows holds x and then μ, φ, μ, φ.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,18 +16,25 @@ from ops_common._kernels.hopper import (
     TILE,
     Pipeline,
     by_row,
+    consumer_wait,
     left_operand,
-    product_layout,
-    publish,
-    take,
-    turned,
+    mma_layout,
+    store_shared,
+    transposed,
     wgmma_async,
 )
 from ops_common._kernels.tile import Value, open_rows
 
 NARROW = gl.constexpr(16)
 _PARAMETERS = gl.constexpr(12)
-_WEIGHTS = gl.constexpr(product_layout(16))
+_WEIGHTS = gl.constexpr(mma_layout(16))
+
+
+class PoolingSizes(NamedTuple):
+    heads: gl.tensor
+    length: gl.tensor
+    chunk: gl.tensor
+    summaries: gl.tensor
 
 
 @gluon.jit
@@ -58,11 +67,11 @@ def _centres(mean: gl.tensor, x: gl.tensor) -> gl.tensor:
 def pooling_gradients(
     held: Pipeline,
     own: gl.tensor,
-    room: Value,
+    scratch: Value,
     pooling: PoolingInputs,
     sums: gl.tensor,
     place: Value,
-    sizes: Value,
+    sizes: PoolingSizes,
     scale: gl.tensor,
 ) -> Value:
     """dk / scale and dv through the summaries. `sums` are this consumer's own.
@@ -92,29 +101,29 @@ def pooling_gradients(
     mu = _gather(pooling.mu, 0, head, 0 * rows, (rows >= _PARAMETERS) & (rows & 1 == 0), D)
     phi = _gather(pooling.phi, 0, head, 0 * rows, (rows >= _PARAMETERS) & (rows & 1 == 1), D)
     key_centres, value_centres = _centres(mean_k, x), _centres(mean_v, y)
-    room[0].store(gl.where(wanted, x, (mu + phi).to(gl.bfloat16)))
-    publish(room[1], y)
-    x, y, summed = room[0], room[1], turned(room[2])
+    scratch[0].store(gl.where(wanted, x, (mu + phi).to(gl.bfloat16)))
+    store_shared(scratch[1], y)
+    x, y, summed = scratch[0], scratch[1], transposed(scratch[2])
 
-    k, v = take(held, own), take(held, own + 1)
-    kx, vy = warpgroup_mma_wait(0, [wgmma_async(k, turned(x)), wgmma_async(v, turned(y))])
+    k, v = consumer_wait(held, own), consumer_wait(held, own + 1)
+    kx, vy = warpgroup_mma_wait(0, [wgmma_async(k, transposed(x)), wgmma_async(v, transposed(y))])
     columns = gl.arange(0, NARROW, gl.SliceLayout(0, _WEIGHTS))[None, :]
     member = present & (summary - first == columns)
     alpha = gl.where(member, gl.exp2(log_alpha) * (1 / scale), 0.0)
     omega = gl.where(member, gl.exp2(log_omega), 0.0)
     u = gl.sum(gl.where(member, alpha * (kx - key_centres), 0.0), 1)
     w = gl.sum(gl.where(member, omega * (vy - value_centres), 0.0), 1)
-    # The last four columns: u and w as rounded, then what rounding dropped from each.
+    # The last four columns: u and w as rounded, then their rounding errors.
     exact = gl.where(columns & 1 == 0, u[:, None], w[:, None])
     halves = gl.where(columns < _PARAMETERS + 2, exact, exact - exact.to(gl.bfloat16))
     weights = gl.where(columns < _PARAMETERS, alpha, halves)
-    publish(summed, weights)
+    store_shared(summed, weights)
 
-    dk = k.load(product_layout(D))
+    dk = k.load(mma_layout(D))
     dk = by_row(-w, dk) * dk
     weights, omega = left_operand(weights, x), left_operand(omega, y)
     unused = gl.zeros([D, NARROW], gl.float32, _WEIGHTS)
-    totals = warpgroup_mma(turned(k), summed, unused, use_acc=False, is_async=True)
+    totals = warpgroup_mma(transposed(k), summed, unused, use_acc=False, is_async=True)
     dk, dv = warpgroup_mma(weights, x, dk, is_async=True), wgmma_async(omega, y)
     totals, dk, dv, weights, omega = warpgroup_mma_wait(0, [totals, dk, dv, weights, omega])
     channels = gl.arange(0, D, gl.SliceLayout(1, _WEIGHTS))

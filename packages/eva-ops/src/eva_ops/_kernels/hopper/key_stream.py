@@ -1,8 +1,8 @@
 """The producer for tiles of queries.
 
 The keys come in this order: the diagonal, the last partial tile of summaries if there is one, and
-then the tiles that every query sees whole. TMA zeroes whatever lies outside the
-document, and all of a tile of padding.
+then the tiles that every query sees whole. TMA zeroes whatever lies outside the document, and all
+of a tile of padding.
 """
 
 from typing import Any, NamedTuple
@@ -11,10 +11,17 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eva_ops._kernels.hopper.queue import TILE, launch_queue, post, receive, serve, sources
+from eva_ops._kernels.hopper.queue import (
+    TILE,
+    launch_queue,
+    receive_work,
+    schedule_tiles,
+    send_work,
+    sources,
+)
 from eva_ops._kernels.operands import Operands
 from eva_ops._kernels.segments import Segment
-from ops_common._kernels.hopper import ROWS, Pipeline, fetch
+from ops_common._kernels.hopper import ROWS, Pipeline, Tokens, producer_load
 from ops_common._kernels.tile import Value
 
 
@@ -34,8 +41,8 @@ FIELDS = gl.constexpr(len(Work._fields))
 
 
 @gluon.jit
-def next_work(mailbox: Pipeline, count: gl.tensor) -> Work:
-    x = receive(mailbox, count)
+def next_work(work_pipeline: Pipeline, count: gl.tensor) -> Work:
+    x = receive_work(work_pipeline, count)
     return Work(x[0], x[1], x[2], x[3], x[4], x[5])
 
 
@@ -49,14 +56,19 @@ def _fetch_pair(
     start: Value,
     stop: Value,
 ) -> gl.tensor:
-    fetch(pipeline, count, pair[0], batch, head, start, stop)
-    fetch(pipeline, count + 1, pair[1], batch, head, start, stop)
+    producer_load(pipeline, count, pair[0], batch, head, start, stop)
+    producer_load(pipeline, count + 1, pair[1], batch, head, start, stop)
     return count + 2
 
 
 @gluon.jit
-def _plan(
-    context: Value, mailbox: Pipeline, tile: Value, segment: Segment, done: Value, count: Value
+def _load_tile(
+    context: Value,
+    work_pipeline: Pipeline,
+    tile: Tokens,
+    segment: Segment,
+    done: Value,
+    count: Value,
 ) -> gl.tensor:
     held, stream, resident, tokens, pooled, group = context
     batch, head, start, stop = tile
@@ -64,13 +76,13 @@ def _plan(
     first, last = segment.summary_start, segment.summary_stop
     partial, pooled_tiles = (last - first) % TILE, (last - first) // TILE
     token_tiles = gl.where(segment.document.real, (start - segment.start) // TILE, 0)
-    post(mailbox, done, (batch, head, start, stop, partial, pooled_tiles + token_tiles))
+    send_work(work_pipeline, done, (batch, head, start, stop, partial, pooled_tiles + token_tiles))
 
     count = _fetch_pair(stream, count, tokens, batch, kv_head, start, end)
     for half in gl.static_range(2):
         for i in gl.static_range(len(resident)):
             index = (2 * done + half) * len(resident) + i
-            fetch(held, index, resident[i], batch, head, start + half * ROWS, end)
+            producer_load(held, index, resident[i], batch, head, start + half * ROWS, end)
     tiles = gl.cdiv(last - first, TILE)
     for step in range(tiles):
         at = first + (tiles - 1 - step) * TILE
@@ -83,13 +95,20 @@ def _plan(
 
 @gluon.jit
 def produce(
-    context: Value, mailbox: Pipeline, queue: gl.tensor, sizes: Value, bounds: Value, earlier: Value
+    context: Value,
+    work_pipeline: Pipeline,
+    queue: gl.tensor,
+    sizes: Value,
+    doc_bounds: Value,
+    earlier: Value,
 ) -> None:
     """`held` gets each consumer's half of each `resident` tensor, and `stream` gets the keys.
 
     Late queries see the most keys, so they go first.
     """
-    serve(_plan, context, mailbox, queue, sizes, bounds, earlier, LATE_FIRST=True)
+    schedule_tiles(
+        _load_tile, context, work_pipeline, queue, sizes, doc_bounds, earlier, LATE_FIRST=True
+    )
 
 
 def launch_queries(kernel: Any, x: Operands, resident: list[Tensor], *args: Any) -> None:

@@ -1,4 +1,4 @@
-"""The queue of tiles, and the mailbox through which a producer tells its consumers of each."""
+"""The dynamic tile scheduler, and the pipeline that tells the consumers about each tile."""
 
 from typing import Any
 
@@ -13,10 +13,11 @@ from eva_ops._kernels.operands import Operands
 from eva_ops._kernels.segments import Row, segment_at
 from ops_common._kernels.hopper import (
     Pipeline,
-    claim,
-    locate,
+    Tokens,
+    consumer_release,
     make_barriers,
-    release,
+    producer_acquire,
+    slot_and_phase,
     tma_descriptor,
 )
 from ops_common._kernels.launcher import launch
@@ -31,50 +32,52 @@ TILE = gl.constexpr(128)
 
 
 @gluon.jit
-def make_mailbox(FIELDS: gl.constexpr) -> Pipeline:
+def make_work_pipeline(FIELDS: gl.constexpr) -> Pipeline:
     layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     slots = gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 1], layout)
     return Pipeline(slots, make_barriers(2, 1), make_barriers(2, 2))
 
 
 @gluon.jit
-def post(mailbox: Pipeline, count: gl.tensor, work: Value) -> None:
-    slot = claim(mailbox, count)
+def send_work(work_pipeline: Pipeline, count: gl.tensor, work: Value) -> None:
+    slot = producer_acquire(work_pipeline, count)
     for i in gl.static_range(len(work)):
         field = gl.full([1], work[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
-        mailbox.slots.index(slot * len(work) + i).store(field)
+        work_pipeline.slots.index(slot * len(work) + i).store(field)
     thread_barrier()
-    mbarrier.arrive(mailbox.full.index(slot))
+    mbarrier.arrive(work_pipeline.full.index(slot))
 
 
 @gluon.jit
-def receive(mailbox: Pipeline, count: gl.tensor) -> Value:
-    FIELDS: gl.constexpr = mailbox.slots.shape[0] // 2
-    slot, phase = locate(mailbox, count)
-    mbarrier.wait(mailbox.full.index(slot), phase)
+def receive_work(work_pipeline: Pipeline, count: gl.tensor) -> Value:
+    FIELDS: gl.constexpr = work_pipeline.slots.shape[0] // 2
+    slot, phase = slot_and_phase(work_pipeline, count)
+    mbarrier.wait(work_pipeline.full.index(slot), phase)
     work: Value = ()
     for i in gl.static_range(FIELDS):
-        field = mailbox.slots.index(slot * FIELDS + i).load(gl.BlockedLayout([1], [32], [4], [0]))
+        field = work_pipeline.slots.index(slot * FIELDS + i).load(
+            gl.BlockedLayout([1], [32], [4], [0])
+        )
         work += (gl.max(field, 0),)
-    release(mailbox, count)
+    consumer_release(work_pipeline, count)
     return work
 
 
 @gluon.jit
-def serve(
-    plan: Value,
+def schedule_tiles(
+    load_tile: Value,
     context: Value,
-    mailbox: Pipeline,
+    work_pipeline: Pipeline,
     queue: gl.tensor,
     sizes: Value,
-    bounds: Value,
+    doc_bounds: Value,
     earlier: Value,
     LATE_FIRST: gl.constexpr,
 ) -> None:
-    """Call `plan` for each tile that this program draws, and then post zeros.
+    """Call `load_tile` for each tile that this program takes, and then send zeros.
 
-    `plan` posts the tile and starts its loads. It takes the tiles done and a count of its own,
-    and returns the new count.
+    `load_tile` sends the tile to the consumers and starts its loads. It is given the number of
+    tiles done and its own running count of loads, and returns the new count.
     """
     items, heads, length, window, chunk, summaries = sizes
     slots = gl.cdiv(length, TILE)
@@ -83,16 +86,18 @@ def serve(
         batch, head = item // slots // heads, item // slots % heads
         slot_start = (slots - 1 - item % slots if LATE_FIRST else item % slots) * TILE
         item = gl.num_programs(0) + gl.atomic_add(queue, 1, sem="relaxed")
-        row = Row(bounds, batch, length, window, chunk, summaries, earlier)
+        row = Row(doc_bounds, batch, length, window, chunk, summaries, earlier)
         segment = segment_at(row, slot_start)
         start = segment.start + gl.cdiv(slot_start - segment.start, TILE) * TILE
         start = gl.minimum(start, segment.stop)
         while start < gl.minimum(slot_start + TILE, length):
             segment = segment_at(row, start)
             stop = gl.minimum(start + TILE, segment.stop)
-            count = plan(context, mailbox, (batch, head, start, stop), segment, done, count)
+            count = load_tile(
+                context, work_pipeline, Tokens(batch, head, start, stop), segment, done, count
+            )
             start, done = stop, done + 1
-    post(mailbox, done, (0,) * (mailbox.slots.shape[0] // 2))
+    send_work(work_pipeline, done, (0,) * (work_pipeline.slots.shape[0] // 2))
 
 
 def tile_width(x: Operands) -> int:
@@ -109,10 +114,10 @@ def launch_queue(kernel: Any, x: Operands, queue: Tensor, heads: int, *args: Any
     items = batch * heads * cdiv(length, TILE.value)
     launch(
         kernel,
-        (torch.sym_min(items, current_device().processors),),
+        (torch.sym_min(items, current_device().sm_count),),
         *args,
         queue,
-        x.bounds,
+        x.doc_bounds,
         x.scale,
         items,
         heads,

@@ -1,7 +1,7 @@
 """What one value head adds to a chunk's gradients, for each consumer of `gradients`.
 
-Its dO, dV and U come in one pipeline, and its S and H in another. The states go first: shared
-memory has no room for a second pair, so the next head's load only once these are released.
+The products with S and H come first. Shared memory has room for only one such pair, so the next
+head's cannot be loaded until these are released.
 """
 
 from typing import NamedTuple
@@ -16,50 +16,75 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ops_common._kernels.hopper import (
     COALESCED,
+    Pipeline,
     by_row,
+    consumer_release,
+    consumer_wait,
     left_operand,
-    product_layout,
-    publish,
-    release,
-    take,
-    turned,
+    mma_layout,
+    store_shared,
+    transposed,
     wgmma_async,
 )
 from ops_common._kernels.tile import Value, open_rows, to_bfloat16
 from ops_common._linear._kernels.chunks import chunk_at
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, ROW, SQUARE, diagonal, lag
-from wy_ops._kernels.gates import (
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, diagonal, lag
+from wy_ops._kernels.hopper.vectors import CHUNK, K, last_sum, read_vector, write_vector
+from wy_ops._kernels.vectors import (
+    BETA,
     BETA_VALUES,
     D_BETA,
+    KEY_NORM,
     KEY_OUTGOING,
     KEY_STATE,
     PAIRS,
+    QUERY_NORM,
     QUERY_STATE,
     THROUGH,
+    VECTORS,
+    G,
+    divisible,
 )
-from wy_ops._kernels.hopper.vectors import CHUNK, K, last_sum, read_vector, write_vector
-from wy_ops._kernels.vectors import BETA, KEY_NORM, QUERY_NORM, VECTORS, G, divisible
 
-WIDE = gl.constexpr(product_layout(128))
+WIDE = gl.constexpr(mma_layout(128))
+
+
+class Sizes(NamedTuple):
+    items: gl.tensor
+    """The number of (slot, key head) pairs."""
+    length: gl.tensor
+    heads: gl.tensor
+    group: gl.tensor
+    height: gl.tensor
+
+
+class Pipelines(NamedTuple):
+    held: Pipeline
+    """q and k, which stay for all of an item's value heads."""
+    tokens: Pipeline
+    """Each head's dO, dV and U."""
+    states: Pipeline
+    """Each head's S and H."""
+    vectors: Pipeline
 
 
 class Head(NamedTuple):
     vectors: Value
     stage: gl.tensor
-    """Where this head's lie among them."""
+    """This head's stage in `vectors`."""
     terms: gl.tensor
     number: gl.tensor
-    """The heads that the program has finished."""
+    """How many heads the program has finished."""
     leaving: gl.tensor
-    """The count of the tile that the last result is leaving through, unless it is negative."""
+    """The `held` tile that TMA may still be storing the previous result from, or negative."""
 
 
 @gluon.jit
-def locate_item(item: gl.tensor, table: Value, sizes: Value) -> Value:
+def locate_item(item: gl.tensor, chunk_bounds: Value, sizes: Sizes) -> Value:
     """The slot, key head, batch row, first token and end."""
-    _, length, heads, group, _ = sizes
+    length, heads, group = sizes.length, sizes.heads, sizes.group
     slot = item // (heads // group)
-    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    batch, start, stop = chunk_at(slot, chunk_bounds, length, CHUNK)
     return slot, item % (heads // group), batch, start, stop
 
 
@@ -67,7 +92,7 @@ def locate_item(item: gl.tensor, table: Value, sizes: Value) -> Value:
 def _release_result(held: Value, at: Head) -> None:
     if at.leaving >= 0:
         tma.store_wait(0)
-        release(held, at.leaving)
+        consumer_release(held, at.leaving)
 
 
 @gluon.jit
@@ -91,7 +116,7 @@ def _add(grad: gl.tensor, part: gl.tensor, weight: gl.tensor, x: Value) -> Value
 def _after(grad: gl.tensor, x: gl.tensor, count: gl.tensor) -> gl.tensor:
     """`x`, made to depend on `grad` through the sign of a `count`, which is 0.
 
-    Otherwise ptxas puts off the sums of `_add`, and runs out of registers for their parts.
+    Otherwise ptxas delays the sums of `_add`, and spills their operands meanwhile.
     """
     zero = gl.convert_layout(gl.xor_sum(grad.to(gl.int32, bitcast=True), 1), ROW) & count >> 31
     return x + zero.to(gl.float32, bitcast=True)
@@ -100,9 +125,9 @@ def _after(grad: gl.tensor, x: gl.tensor, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _pairs(tokens: Value, at: Head, rows: Value, u: Value, readers: Value, k: Value) -> Value:
     """`rows Uᵀ`, which is the last use of U, and `readers Kᵀ`."""
-    pairing = wgmma_async(rows, turned(u))
-    pairs, scores = warpgroup_mma_wait(0, [pairing, wgmma_async(readers, turned(k))])
-    release(tokens, 3 * at.number + 2)
+    pairing = wgmma_async(rows, transposed(u))
+    pairs, scores = warpgroup_mma_wait(0, [pairing, wgmma_async(readers, transposed(k))])
+    consumer_release(tokens, 3 * at.number + 2)
     return pairs, scores
 
 
@@ -113,20 +138,22 @@ def _decay(at: Head, sums: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def for_queries(
-    grad: gl.tensor, pair_sum: gl.tensor, pipelines: Value, at: Head, q: Value, k: Value
+    grad: gl.tensor, pair_sum: gl.tensor, pipelines: Pipelines, at: Head, q: Value, k: Value
 ) -> Value:
     """dQ and dP. Their share of PAIRS goes in QUERY_STATE, to which `gates` adds it anyway."""
-    tokens, states = pipelines[1], pipelines[2]
-    d_out, state = take(tokens, 3 * at.number), take(states, 2 * at.number)
+    tokens, states = pipelines.tokens, pipelines.states
+    d_out, state = consumer_wait(tokens, 3 * at.number), consumer_wait(states, 2 * at.number)
     reading = wgmma_async(d_out, state)
-    h = take(states, 2 * at.number + 1)
+    h = consumer_wait(states, 2 * at.number + 1)
     # sum(S ∘ H) is the trace of SHᵀ, which the tensor cores have time for.
-    overlap = wgmma_async(state.slice(0, 64), turned(h.slice(0, 64)))
-    overlap = warpgroup_mma(state.slice(64, 64), turned(h.slice(64, 64)), overlap, is_async=True)
+    overlap = wgmma_async(state.slice(0, 64), transposed(h.slice(0, 64)))
+    overlap = warpgroup_mma(
+        state.slice(64, 64), transposed(h.slice(64, 64)), overlap, is_async=True
+    )
     part, overlap = warpgroup_mma_wait(0, [reading, overlap])
-    release(states, 2 * at.number)
-    release(states, 2 * at.number + 1)
-    _release_result(pipelines[0], at)
+    consumer_release(states, 2 * at.number)
+    consumer_release(states, 2 * at.number + 1)
+    _release_result(pipelines.held, at)
     sums, norm = _vector(at, G), _vector(at, QUERY_NORM)
     total = gl.exp2(last_sum(at.vectors, at.stage))
     write_vector(
@@ -135,8 +162,8 @@ def for_queries(
     grad, along = _add(grad, part, gl.exp2(sums), q)
     along = _after(grad, along, at.number)
 
-    pairs, scores = _pairs(tokens, at, d_out, take(tokens, 3 * at.number + 2), q, k)
-    release(tokens, 3 * at.number, 2)
+    pairs, scores = _pairs(tokens, at, d_out, consumer_wait(tokens, 3 * at.number + 2), q, k)
+    consumer_release(tokens, 3 * at.number, 2)
     pairs *= _decay(at, sums)
     scores *= _vector(at, KEY_NORM, COLUMN)[None, :]
     imbalance = _imbalance(gl.where(lag() > 0, pairs * scores * norm[:, None], 0.0))
@@ -146,10 +173,10 @@ def for_queries(
 
 @gluon.jit
 def _finish_small_rows(v: Value, dv: Value, at: Head, place: Value) -> None:
-    item, member, table, sizes, vectors = place
-    _, key_head, batch, start, stop = locate_item(item, table, sizes)
-    head = key_head * sizes[3] + member
-    betas = vectors + ((item.to(gl.int64) * sizes[3] + member) * VECTORS + BETA) * CHUNK
+    item, member, chunk_bounds, sizes, vectors = place
+    _, key_head, batch, start, stop = locate_item(item, chunk_bounds, sizes)
+    head = key_head * sizes.group + member
+    betas = vectors + ((item.to(gl.int64) * sizes.group + member) * VECTORS + BETA) * CHUNK
     v, dv = open_rows(v, batch, head), open_rows(dv, batch, head)
     columns = gl.arange(0, K, gl.SliceLayout(0, COALESCED))[None, :]
     for first in range(0, stop - start, 16):
@@ -164,24 +191,24 @@ def _finish_small_rows(v: Value, dv: Value, at: Head, place: Value) -> None:
 
 @gluon.jit
 def for_keys(
-    grad: gl.tensor, pipelines: Value, at: Head, k: Value, v: Value, dv: Value, place: Value
+    grad: gl.tensor, pipelines: Pipelines, at: Head, k: Value, v: Value, dv: Value, place: Value
 ) -> gl.tensor:
-    """dK, but for dPᵀQ. `place` is what `_finish_small_rows` needs to find the head in memory."""
-    tokens, states = pipelines[1], pipelines[2]
-    z = take(tokens, 3 * at.number + 1)
-    recalling = wgmma_async(z, take(states, 2 * at.number))
+    """dK without its dPᵀQ term. `place` is for `_finish_small_rows`."""
+    tokens, states = pipelines.tokens, pipelines.states
+    z = consumer_wait(tokens, 3 * at.number + 1)
+    recalling = wgmma_async(z, consumer_wait(states, 2 * at.number))
     sums, beta, norm = _vector(at, G), _vector(at, BETA), _vector(at, KEY_NORM)
     large, gamma = divisible(beta), gl.exp2(sums)
-    owed, rho = gl.where(large, 1.0, beta), gl.exp2(last_sum(at.vectors, at.stage) - sums)
+    missing_beta, rho = gl.where(large, 1.0, beta), gl.exp2(last_sum(at.vectors, at.stage) - sums)
     part = warpgroup_mma_wait(0, [recalling])
-    release(states, 2 * at.number)
-    _release_result(pipelines[0], at)
-    grad, along = _add(grad, part, -gamma * owed, k)
+    consumer_release(states, 2 * at.number)
+    _release_result(pipelines.held, at)
+    grad, along = _add(grad, part, -gamma * missing_beta, k)
     write_vector(at.terms, KEY_STATE, _after(grad, along * gamma * norm, at.number))
 
-    u = take(tokens, 3 * at.number + 2)
-    part = warpgroup_mma_wait(0, [wgmma_async(u, take(states, 2 * at.number + 1))])
-    release(states, 2 * at.number + 1)
+    u = consumer_wait(tokens, 3 * at.number + 2)
+    part = warpgroup_mma_wait(0, [wgmma_async(u, consumer_wait(states, 2 * at.number + 1))])
+    consumer_release(states, 2 * at.number + 1)
     grad, along = _add(grad, part, rho, k)
     write_vector(at.terms, KEY_OUTGOING, _after(grad, along * rho * norm, at.number))
     betas = _vector(at, BETA, gl.BlockedLayout([2], [32], [4], [0]))
@@ -194,15 +221,15 @@ def for_keys(
     across = _vector(at, KEY_NORM, COLUMN)[None, :]
     d_beta = gl.where(large, d_beta, gl.sum(e * across * scores, 1) * norm)
     write_vector(at.terms, D_BETA, d_beta)
-    # Registers have no room to sum E over the heads, so each adds its own, by way of dV's tile.
-    square, left = z.slice(0, CHUNK, 1), left_operand(e * across * owed[:, None], k)
-    rounded = to_bfloat16(e * (owed * norm)[:, None])
-    publish(square, rounded)
+    # No registers are left to sum E over the heads, so each adds its own, using dV's tile.
+    pair_tile, left = z.slice(0, CHUNK, 1), left_operand(e * across * missing_beta[:, None], k)
+    rounded = to_bfloat16(e * (missing_beta * norm)[:, None])
+    store_shared(pair_tile, rounded)
     adding = warpgroup_mma(left, k, grad, is_async=True)
-    adding = warpgroup_mma(turned(square), k, adding, is_async=True)
-    # KKᵀ is symmetric, so W's column sums are row sums with that tile turned.
-    columns = gl.sum(turned(square).load(SQUARE) * scores, 1) * norm
+    adding = warpgroup_mma(transposed(pair_tile), k, adding, is_async=True)
+    # KKᵀ is symmetric, so W's column sums are row sums of the transposed tile.
+    columns = gl.sum(transposed(pair_tile).load(MMA_TILE) * scores, 1) * norm
     write_vector(at.terms, PAIRS, gl.sum(rounded * (scores * across), 1) - columns)
     grad, left = warpgroup_mma_wait(0, [adding, left])
-    release(tokens, 3 * at.number + 1, 2)
+    consumer_release(tokens, 3 * at.number + 1, 2)
     return grad

@@ -6,12 +6,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from ops_common._kernels.hopper import (
     TILE,
-    copy_in,
-    copy_out,
     make_barriers,
-    publish,
+    store_shared,
     tma_descriptor,
-    turned,
+    tma_load_tile,
+    tma_store_tile,
+    transposed,
     wgmma_async,
 )
 from ops_common._kernels.launcher import launch
@@ -29,7 +29,7 @@ from wy_ops._kernels.hopper.vectors import (
     copy_vectors,
     last_sum,
     read_vector,
-    vector_source,
+    vector_descriptor,
     write_vector,
 )
 from wy_ops._kernels.operands import Operands
@@ -55,7 +55,12 @@ def _request_vectors(rows: Value, gates: Value, full: Value, member: Value, firs
 def _pairs(q: Value, k: Value, scale: gl.tensor, L2NORM: gl.constexpr) -> Value:
     """scale QKᵀ and KKᵀ, of unit rows, and then scale rq and rk."""
     scores, gram, own = warpgroup_mma_wait(
-        0, [wgmma_async(q, turned(k)), wgmma_async(k, turned(k)), wgmma_async(q, turned(q))]
+        0,
+        [
+            wgmma_async(q, transposed(k)),
+            wgmma_async(k, transposed(k)),
+            wgmma_async(q, transposed(q)),
+        ],
     )
     rq, rk = gl.full([CHUNK], scale, gl.float32, ROW), gl.full([CHUNK], 1.0, gl.float32, ROW)
     if L2NORM:
@@ -72,7 +77,7 @@ def _wy_prepare(
     vector_rows: Value,
     vectors: gl.tensor,
     scale: gl.float32,
-    table: Value,
+    chunk_bounds: Value,
     length: gl.tensor,
     heads: gl.tensor,
     group: gl.tensor,
@@ -80,19 +85,19 @@ def _wy_prepare(
 ) -> None:
     first = gl.program_id(0) * group
     slot, key_head = first // heads, first % heads // group
-    batch, start, stop = chunk_at(slot, table, length, CHUNK)
+    batch, start, stop = chunk_at(slot, chunk_bounds, length, CHUNK)
     tiles = gl.allocate_shared_memory(k.dtype, [2, CHUNK, K], TILE)
     gates, full = allocate_vectors(2), make_barriers(3, 1)
     mbarrier.expect(full.index(2), 2 * k.block_type.nbytes)
-    copy_in(q, full.index(2), tiles.index(0), batch, key_head, start, stop)
-    copy_in(k, full.index(2), tiles.index(1), batch, key_head, start, stop)
+    tma_load_tile(q, full.index(2), tiles.index(0), batch, key_head, start, stop)
+    tma_load_tile(k, full.index(2), tiles.index(1), batch, key_head, start, stop)
     _request_vectors(vector_rows, gates, full, 0, first)
     mbarrier.wait(full.index(2), 0)
     scores, gram, rq, rk = _pairs(tiles.index(0), tiles.index(1), scale, L2NORM)
     tiles._keep_alive()
     thread_barrier()
 
-    room, score_tile, inverse_tile = workspace(), allocate(k.dtype), allocate(k.dtype)
+    scratch, score_tile, inverse_tile = workspace(), allocate(k.dtype), allocate(k.dtype)
     for member in range(group):
         head, stage = key_head * group + member, member & 1
         if member + 1 < group:
@@ -107,13 +112,13 @@ def _wy_prepare(
         write_vector(own, KEY_WRITE, gl.exp2(last_sum(gates, stage) - sums) * rk)
 
         decay = gl.exp2(sums[:, None] - read_vector(gates, stage, G, COLUMN)[None, :])
-        publish(score_tile, masked((scores * decay).to(k.dtype), "ge"))
-        copy_out(matrices, score_tile, slot, head, CHUNK, 2 * CHUNK, 0)
-        inverse = invert(gram * decay * (-beta * rk)[:, None], room)
+        store_shared(score_tile, masked((scores * decay).to(k.dtype), "ge"))
+        tma_store_tile(matrices, score_tile, slot, head, CHUNK, 2 * CHUNK, 0)
+        inverse = invert(gram * decay * (-beta * rk)[:, None], scratch)
         tma.store_wait(0)
         thread_barrier()
-        publish(inverse_tile, dither_rows(inverse, gl.arange(0, CHUNK, ROW), k.dtype))
-        copy_out(matrices, inverse_tile, slot, head, 0, 2 * CHUNK, 0)
+        store_shared(inverse_tile, dither_rows(inverse, gl.arange(0, CHUNK, ROW), k.dtype))
+        tma_store_tile(matrices, inverse_tile, slot, head, 0, 2 * CHUNK, 0)
     tma.store_wait(0)
 
 
@@ -124,10 +129,10 @@ def prepare(x: Operands) -> None:
         tma_descriptor(x.q, 64, 128),
         tma_descriptor(x.k, 64, 128),
         tma_descriptor(x.matrices, 64, 64),
-        vector_source(x.vectors),
+        vector_descriptor(x.vectors),
         x.vectors,
-        x.scale,
-        x.chunks.table,
+        x.p.scale,
+        x.chunks.chunk_bounds,
         x.chunks.length,
         x.heads,
         x.group,

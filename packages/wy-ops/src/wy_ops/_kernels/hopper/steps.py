@@ -10,10 +10,16 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ops_common._kernels.hopper import copy_out, left_operand, publish, turned, wgmma_async
+from ops_common._kernels.hopper import (
+    left_operand,
+    store_shared,
+    tma_store_tile,
+    transposed,
+    wgmma_async,
+)
 from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import Value
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, SQUARE
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE
 from wy_ops._kernels.hopper.vectors import CHUNK, last_sum, read_vector
 from wy_ops._kernels.vectors import BETA, KEY_READ, KEY_WRITE, QUERY_READ, divisible
 
@@ -38,14 +44,14 @@ def _stage(tile: Value, x: gl.tensor, PENDING: gl.constexpr) -> None:
     """Fill a tile for TMA. `PENDING` later copies, of other tiles, may still run."""
     tma.store_wait(PENDING)
     thread_barrier()
-    publish(tile, x)
+    store_shared(tile, x)
 
 
 @gluon.jit
 def _keep_state(states: Value, tile: Value, state: gl.tensor, at: Place) -> None:
     if states is not None:
         _stage(tile, state, 1)
-        copy_out(states, tile, at.slot, at.head, at.row, at.height, 0)
+        tma_store_tile(states, tile, at.slot, at.head, at.row, at.height, 0)
 
 
 @gluon.jit
@@ -61,11 +67,11 @@ def forward(
     out, states, updates = outputs
     k, inverse, vectors = stages.k.index(stage), stages.inverses.index(stage), stages.vectors
     rounded = left_operand(state, inverse)
-    recalling = wgmma_async(rounded, turned(k))
+    recalling = wgmma_async(rounded, transposed(k))
     if out is not None:
-        reading = wgmma_async(rounded, turned(stages.q.index(stage)))
+        reading = wgmma_async(rounded, transposed(stages.q.index(stage)))
     _keep_state(states, staging[1], state, at)
-    v = turned(stages.v.index(2 * stage + HALF)).load(SQUARE)
+    v = transposed(stages.v.index(2 * stage + HALF)).load(MMA_TILE)
     state *= gl.exp2(last_sum(vectors, stage))
     if out is not None:
         recalled, o, rounded = warpgroup_mma_wait(0, [recalling, reading, rounded])
@@ -74,19 +80,19 @@ def forward(
 
     residual = (v - recalled * _vector(vectors, stage, KEY_READ)) * _vector(vectors, stage, BETA)
     residual = left_operand(residual, inverse)
-    u, residual = warpgroup_mma_wait(0, [wgmma_async(residual, turned(inverse)), residual])
+    u, residual = warpgroup_mma_wait(0, [wgmma_async(residual, transposed(inverse)), residual])
     written = left_operand(u * _vector(vectors, stage, KEY_WRITE), k)
     if out is not None:
         o, rounded_u = o * _vector(vectors, stage, QUERY_READ), left_operand(u, inverse)
-        reading = warpgroup_mma(rounded_u, turned(stages.scores.index(stage)), o, is_async=True)
+        reading = warpgroup_mma(rounded_u, transposed(stages.scores.index(stage)), o, is_async=True)
     writing = warpgroup_mma(written, k, state, is_async=True)
     if out is not None:
         o, rounded_u = warpgroup_mma_wait(1, [reading, rounded_u])
-        _stage(turned(staging[0]), o, 0)
-        copy_out(out, staging[0], at.batch, at.head, at.start, at.stop, at.row)
+        _stage(transposed(staging[0]), o, 0)
+        tma_store_tile(out, staging[0], at.batch, at.head, at.start, at.stop, at.row)
     if updates is not None:
-        _stage(turned(staging[0]), u, 1)
-        copy_out(updates, staging[0], at.slot, at.head, 0, CHUNK, at.row)
+        _stage(transposed(staging[0]), u, 1)
+        tma_store_tile(updates, staging[0], at.slot, at.head, 0, CHUNK, at.row)
     return warpgroup_mma_wait(0, [writing, written])[0]
 
 
@@ -102,11 +108,11 @@ def backward(
 ) -> gl.tensor:
     dv, d_states, _ = outputs
     k, inverse, vectors = stages.k.index(stage), stages.inverses.index(stage), stages.vectors
-    do = turned(stages.v.index(2 * stage + HALF))
+    do = transposed(stages.v.index(2 * stage + HALF))
     rounded = left_operand(grad, inverse)
-    recalling = wgmma_async(rounded, turned(k))
+    recalling = wgmma_async(rounded, transposed(k))
     _keep_state(d_states, staging[1], grad, at)
-    read = left_operand(do.load(SQUARE) * _vector(vectors, stage, QUERY_READ), k)
+    read = left_operand(do.load(MMA_TILE) * _vector(vectors, stage, QUERY_READ), k)
     grad *= gl.exp2(last_sum(vectors, stage))
     du, rounded = warpgroup_mma_wait(0, [recalling, rounded])
 
@@ -120,6 +126,6 @@ def backward(
     erasing = warpgroup_mma(erased, k, grad, is_async=True)
     if dv is not None:
         scaled = z * gl.where(divisible(beta), beta, 1.0)
-        _stage(turned(staging[0]), scaled, 1)
-        copy_out(dv, staging[0], at.batch, at.head, at.start, at.stop, at.row)
+        _stage(transposed(staging[0]), scaled, 1)
+        tma_store_tile(dv, staging[0], at.batch, at.head, at.start, at.stop, at.row)
     return warpgroup_mma_wait(0, [erasing, erased])[0]

@@ -18,7 +18,7 @@ _PLAIN = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidt
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
-def vector_source(vectors: Tensor) -> Any:
+def vector_descriptor(vectors: Tensor) -> Any:
     block = [VECTORS.value, CHUNK.value]
     shape = [vectors.shape[0] * vectors.shape[1] * VECTORS.value, CHUNK.value]
     return TensorDescriptor(vectors, shape, [CHUNK.value, 1], block, _PLAIN.value)

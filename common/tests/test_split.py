@@ -1,4 +1,4 @@
-"""The inverse, the chunk tables and the cuts, apart from any op."""
+"""The inverse, the chunk tables and the split points, apart from any op."""
 
 import itertools
 
@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ops_common._linear import split
-from ops_common._linear._kernels.chunks import fill_table
-from ops_common._linear._kernels.segments import segment_at
+from ops_common._linear._kernels.chunks import fill_chunk_table
+from ops_common._linear._kernels.segments import Packing, segment_at
 from ops_common._linear._kernels.solve_tril import inverse_precision, invert_unit_lower
 from ops_common._linear._torch.chunks import Slots
 from ops_common.testing._accuracy import relative_error
@@ -41,58 +41,64 @@ def test_the_inverse_for_identical_keys(device, size, entry, dtype, bounded, tol
     assert relative_error(inverse, expected) < tolerance
 
 
-def offsets_of(lengths, device):
+def cu_seqlens_of(lengths, device):
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
 
 @given(lengths=LENGTHS, spare=st.integers(1, 70))
 def test_slots_hold_each_token_once(device, lengths, spare):
-    offsets, length = offsets_of(lengths, device), sum(lengths) + spare
+    cu_seqlens, length = cu_seqlens_of(lengths, device), sum(lengths) + spare
     expected = [
         [start, min(start + 32, stop)]
-        for first, stop in itertools.pairwise(offsets.tolist())
+        for first, stop in itertools.pairwise(cu_seqlens.tolist())
         for start in range(first, stop, 32)
     ]
-    table = split.allocate_table(offsets, offsets.new_empty(1, length), 32)
-    fill_table(offsets.long().repeat_interleave(2)[::2], table, length, 32)
-    assert torch.equal(table.offsets, offsets)
-    assert [[start, stop] for start, stop in table.bounds.tolist() if start < stop] == expected
+    table = split.allocate_chunk_table(cu_seqlens, cu_seqlens.new_empty(1, length), 32)
+    fill_chunk_table(cu_seqlens.long().repeat_interleave(2)[::2], table, length, 32)
+    assert torch.equal(table.cu_seqlens, cu_seqlens)
+    assert [
+        [start, stop] for start, stop in table.chunk_bounds.tolist() if start < stop
+    ] == expected
 
-    slots = Slots(length, offsets, 32, offsets.device)
+    slots = Slots(length, cu_seqlens, 32, cu_seqlens.device)
     tokens = torch.arange(1, length + 1, device=device)[None, :, None]
     gathered = slots.gather(tokens)
     held = [row[row > 0].tolist() for row in gathered[0, :, 0]]
-    assert held == [list(range(start + 1, stop + 1)) for start, stop in table.bounds.tolist()]
+    assert held == [list(range(start + 1, stop + 1)) for start, stop in table.chunk_bounds.tolist()]
     assert torch.equal(slots.scatter(gathered), tokens * (tokens <= sum(lengths)))
 
 
-@triton.jit(do_not_specialize=["length", "sequences", "cuts"])
-def _list_segments(out, offsets, length, sequences, cuts):
-    segment = segment_at(tl.program_id(0), offsets, None, length, sequences, 32, 64, cuts, 16)
+@triton.jit(do_not_specialize=["length", "sequences", "splits"])
+def _list_segments(out, cu_seqlens, length, sequences, splits):
+    segment = segment_at(
+        tl.program_id(0), Packing(cu_seqlens, None), length, sequences, 32, 64, splits, 16
+    )
     for i in tl.static_range(9):
         tl.store(out + 9 * tl.program_id(0) + i, segment[i].to(tl.int32))
 
 
 @given(lengths=LENGTHS, spare=st.integers(1, 70))
-def test_segments_cover_each_sequence_and_share_no_cut(device, lengths, spare):
-    offsets, length = offsets_of(lengths, device), sum(lengths) + spare
-    cuts = (length - 1) // 32
-    out = offsets.new_empty(cuts + len(lengths), 9)
-    _list_segments[(len(out),)](out, offsets, length, len(lengths), cuts)
+def test_segments_cover_each_sequence_and_share_no_split_point(device, lengths, spare):
+    cu_seqlens, length = cu_seqlens_of(lengths, device), sum(lengths) + spare
+    splits = (length - 1) // 32
+    out = cu_seqlens.new_empty(splits + len(lengths), 9)
+    _list_segments[(len(out),)](out, cu_seqlens, length, len(lengths), splits)
     found = sorted(row[2:] for row in out.tolist() if row[0])
 
     expected = []
-    for n, (first, end) in enumerate(itertools.pairwise(offsets.tolist())):
+    for n, (first, end) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
         edges = [first, *range(first + 32, end if end - first > 64 else 0, 32), end]
         for i, (start, stop) in enumerate(itertools.pairwise(edges)):
             expected.append([n, start, stop, first // 16 + n + 2 * i, i, len(edges) - 2 - i])
     assert [row[:-1] for row in found] == expected
-    numbers = [cut for *_, later, cut in found if later]
-    assert len(numbers) == len(set(numbers) & set(range(cuts)))
+    numbers = [point for *_, later, point in found if later]
+    assert len(numbers) == len(set(numbers) & set(range(splits)))
 
 
 @given(batch=st.integers(1, 4), length=st.integers(1, 2**20), programs=st.integers(1, 4))
-def test_there_is_room_for_every_cut(device, batch, length, programs):
-    found = split.plan_split(batch, length, programs, 64, torch.device(device))
+def test_there_is_room_for_every_split_point(device, batch, length, programs):
+    found = split.choose_split(batch, length, programs, 64, torch.device(device))
     assert found.span % 64 == 0
-    assert batch * found.cuts <= split.cut_capacity(batch, length, programs, torch.device(device))
+    assert batch * found.splits <= split.split_capacity(
+        batch, length, programs, torch.device(device)
+    )
