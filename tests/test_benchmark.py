@@ -117,7 +117,7 @@ def test_charts_leave_out_what_failed(tmp_path):
     (axes,) = charts.lines(rows, "lengths", "tokens", {"peak_mib": "MiB"}).axes
     assert [line.get_xydata().tolist() for line in axes.lines] == [[[2048, 2]], []]
     charts.draw(rows, tmp_path)
-    assert {x.stem for x in tmp_path.iterdir()} == {"times", "headline", "lengths"}
+    assert {x.stem for x in tmp_path.iterdir()} == {"times", "lengths"}
 
 
 def test_the_table_shows_failures_and_nan():

@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 Rows = dict[str, dict[str, Any]]
-HEADLINE = ("E1", "G1", "R1")
 
 
 def _panels(rows: int, columns: int, height: float) -> tuple[Figure, Any]:
@@ -57,8 +56,6 @@ def draw(rows: Rows, folder: Path) -> None:
         return {n: x for n, x in rows.items() if any(curve in r for r in x["results"].values())}
 
     times(rows).savefig(folder / "times.png")
-    if headline := {name: row for name, row in rows.items() if name in HEADLINE}:
-        times(headline).savefig(folder / "headline.png")
     if swept := having("lengths"):
         labels = {"training_ms": "ms with backward", "peak_mib": "peak MiB"}
         lines(swept, "lengths", "tokens", labels).savefig(folder / "lengths.png")
