@@ -53,7 +53,8 @@ def test_compiles_within_shared_memory(card, itemsize, width, variant):
         for name, call in cases:
             differentiate(getattr(eva_ops, name), call.replace(backend="triton").arguments)
     launched = {kernel.name.replace("_eva_", "eva.") for kernel in kernels}
-    assert launched == set(TABLE.tier(card).entries[itemsize, width]) - {"eva.dense_masks"}
+    expected = set(TABLE.tier(card).entries[itemsize, width]) - {"eva.dense_masks"}
+    assert launched == expected | ({"eva.bounds_of_ids"} if variant == "documents" else set())
     assert defects(kernels, card) == []
 
 
