@@ -47,16 +47,19 @@ def untrained(example, device):
     def make(mixer, backend="torch", layers=2):
         torch.manual_seed(0)
         settings = example.model.Settings(32, 2, layers, 8, 4, backend, mixer)  # a window of 8
-        return example.model.ByteModel(settings).to(device).requires_grad_(False)
+        model = example.model.ByteModel(settings).requires_grad_(False)
+        for block in model.blocks if mixer == "rwkv7" else ():
+            block.mixer.o_proj.reset_parameters()  # it starts at zero, which would hide the mixer
+        return model.to(device)
 
     return make
 
 
-def decoded(example, model, tokens, prompt):
+def decoded(model, tokens, prompt):
     """The logits from a prompt of that many bytes, and then from a byte at a time."""
-    memories = [example.memory.Memory(tokens.shape[1]) for _ in model.blocks]
+    caches = model.new_caches(*tokens.shape)
     pieces = tokens[:, :prompt], *tokens[:, prompt:].split(1, dim=1)
-    return torch.cat([model.decode(piece, memories) for piece in pieces], 1)
+    return torch.cat([model.decode(piece, caches) for piece in pieces], 1)
 
 
 @MIXERS
@@ -127,31 +130,30 @@ def test_the_sample_can_be_left_out(train):
     assert train("text", "--steps=1", "--generate=0").endswith("wrote loss.png\n")
 
 
-@pytest.mark.parametrize(("module", "name"), [("gated_delta", "GatedDelta"), ("rwkv", "Rwkv7")])
-def test_a_recurrent_mixer_keeps_documents_apart(example, module, name):
-    torch.manual_seed(0)
-    mixer = getattr(getattr(example, module), name)(16, 2, "torch")
-    x, doc_ids = torch.randn(2, 9, 16), torch.tensor([[1] * 4 + [2] * 5, [2] * 9])
-    mixed = mixer(x, doc_ids)
-    torch.testing.assert_close(mixed[:1, 4:], mixer(x[:1, 4:], doc_ids[:1, 4:]))
-    torch.testing.assert_close(mixed[1:], mixer(x[1:], doc_ids[1:]))
+@pytest.mark.parametrize("mixer", ["gated-delta", "rwkv7"])
+def test_a_recurrent_mixer_keeps_documents_apart(untrained, device, mixer):
+    model, tokens = untrained(mixer), torch.randint(256, (2, 9), device=device)
+    doc_ids = torch.tensor([[1] * 4 + [2] * 5, [2] * 9], device=device)
+    logits = model(tokens, doc_ids)
+    torch.testing.assert_close(logits[:1, 4:], model(tokens[:1, 4:], doc_ids[:1, 4:]))
+    torch.testing.assert_close(logits[1:], model(tokens[1:], doc_ids[1:]))
 
 
 @MIXERS
 @pytest.mark.parametrize("prompt", [1, 8, 11])
-def test_decoding_gives_the_logits_of_one_forward(example, untrained, device, mixer, prompt):
+def test_decoding_gives_the_logits_of_one_forward(untrained, device, mixer, prompt):
     model = untrained(mixer)
     tokens = torch.randint(256, (2, 27), device=device)
     expected = model(tokens, torch.ones_like(tokens))
-    torch.testing.assert_close(decoded(example, model, tokens, prompt), expected)
+    torch.testing.assert_close(decoded(model, tokens, prompt), expected)
 
 
 @MIXERS
-def test_decoding_with_the_kernels_under_autocast(example, untrained, device, mixer):
+def test_decoding_with_the_kernels_under_autocast(untrained, device, mixer):
     tokens = torch.tensor([list(b"def main()")], device=device)
     expected = untrained(mixer, layers=1)(tokens, torch.ones_like(tokens))
     with torch.autocast(device, torch.bfloat16):
-        logits = decoded(example, untrained(mixer, "triton", layers=1), tokens, 7)
+        logits = decoded(untrained(mixer, "triton", layers=1), tokens, 7)
     assert logits.dtype == torch.bfloat16
     errors = (logits - expected).norm(dim=2) / expected.norm(dim=2)
     assert errors.max() < 2 * torch.finfo(torch.bfloat16).eps

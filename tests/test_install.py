@@ -31,11 +31,13 @@ OP_PACKAGES = sorted(path.name for path in (ROOT / "packages").iterdir())
 FOLDERS = ["common", *(f"packages/{name}" for name in OP_PACKAGES)]
 OURS = {"seqops", "ops-common", *OP_PACKAGES}
 OPS = {
+    "ops-common": ["causal_conv1d", "l2norm", "rms_norm_gated"],
     "eva-ops": ["eva_agg", "eva_attention", "eva_decode", "eva_prep_kv"],
     "wy-ops": ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule", "wy_prepare"],
     "dplr-ops": [
         "chunk_dplr_delta_rule",
         "chunk_rwkv7",
+        "fused_mul_recurrent_rwkv7",
         "fused_recurrent_dplr_delta_rule",
         "fused_recurrent_rwkv7",
     ],
@@ -228,7 +230,7 @@ def test_one_package_from_a_checkout(environment, copy, tool, package):
     environment.assert_has(package)
     environment.assert_never_asked_for_ours()
     report = environment.python("-m", "opregistry", "check")
-    assert "{0} of {0} ops passed".format(len(OPS[package])) in report
+    assert "{0} of {0} ops passed".format(len(OPS[package] + OPS["ops-common"])) in report
 
 
 @each_tool
@@ -315,11 +317,11 @@ def test_a_third_partys_plugin(environment, checkout):
         environment.install("uv", plugin)
     environment.install("uv", checkout / "packages/eva-ops")
     environment.install("pip", plugin)
-    assert environment.ops() == [*OPS["eva-ops"], "running_mean"]
+    assert environment.ops() == sorted([*OPS["ops-common"], *OPS["eva-ops"], "running_mean"])
     assert "1 of 1 ops passed" in environment.python("-m", "opregistry", "check", "running_mean")
     inherited = checkout / "tests/contract/test_types.py::test_accurate"
     report = environment.python("-m", "pytest", inherited, "-k", "running_mean and torch")
     assert "3 passed" in report
 
     (environment.site / "mean_ops/plugin.py").unlink()
-    assert environment.ops() == OPS["eva-ops"]
+    assert environment.ops() == sorted(OPS["ops-common"] + OPS["eva-ops"])

@@ -51,7 +51,7 @@ def packed_op(request, backend, device):
 def pack():
     def pack(example, offsets, dtype=torch.int32):
         """The example with these offsets, and a different state for each sequence."""
-        device = example.arguments["v"].device
+        device = example.arguments[example.value].device
         count = torch.arange(1, len(offsets), device=device)
         states = {
             name: x[:1] / count.view(-1, *[1] * (x.dim() - 1))

@@ -18,7 +18,7 @@ from ops_common.testing._op import Op
 NAMES = [
     name
     for name in opregistry.names()
-    if "state_indices" in inspect.signature(opregistry.get(name)).parameters
+    if {"state_indices", "v"} <= inspect.signature(opregistry.get(name)).parameters.keys()
 ]
 
 
@@ -91,6 +91,8 @@ def check_pooled(rule, lengths, slots, accepted=None, packed=True, v_first=False
 
 @pytest.mark.parametrize("v_first", [False, True])
 def test_prefill_then_decode_equals_one_long_call(rule, v_first):
+    if not rule.name.startswith("fused_recurrent"):
+        pytest.skip("no chunked op has its arguments")
     example = rule.example(length=24, group=2, key=32, value=48)
     state = example.arguments["initial_state"]
     state = state.mT.contiguous() if v_first else state
@@ -200,7 +202,7 @@ def test_an_unchecked_fault_writes_nothing(rule, monkeypatch, slots, accepted, o
 def test_sequences_that_share_a_slot_write_nothing(rule, monkeypatch, slots, spoilt, few):
     """Sequence 3 is empty and sequence 4 is padding, so their slots clash with none."""
     monkeypatch.setattr(Requests, "check", lambda self: None)
-    monkeypatch.setattr("ops_common._linear._kernels.fused_recurrent._FEW", few)
+    monkeypatch.setattr("ops_common._linear._kernels.pools._FEW", few)
     pages, example = faulty_call(rule, slots, None, [0, 1, 2, 3, 3, 4])
     before = pages.clone()
     out, pool = rule.call(**example.arguments)

@@ -26,12 +26,16 @@ def each_tensor_changed(example, change):
     ids=["list", "type", "rank"],
 )
 def test_a_bad_tensor(any_op, change, error, given):
+    if error is ValueError and "norm" in any_op.name:
+        pytest.skip("the op takes any rank")
     for name, arguments in each_tensor_changed(any_op.example(), change):
         with pytest.raises(error, match=rf"^{name} must .* got .*{given}"):
             any_op.call(**arguments)
 
 
 def test_a_tensor_on_another_device(any_op):
+    if len(any_op.example().floats) == 1:
+        pytest.skip("the op takes one tensor")
     for _, arguments in each_tensor_changed(any_op.example(), lambda x: x.to("meta")):
         with pytest.raises(ValueError, match=r"must be on .*meta"):
             any_op.call(**arguments)
@@ -39,6 +43,8 @@ def test_a_tensor_on_another_device(any_op):
 
 def test_lengths_that_differ(any_op):
     example = any_op.example()
+    if len(example.axes) == 1:
+        pytest.skip("the op takes one tensor")
     for name, axes in example.axes.items():
         if "t" in axes:
             short = example.arguments[name].narrow(axes.index("t"), 0, 99)
@@ -47,6 +53,8 @@ def test_lengths_that_differ(any_op):
 
 
 def test_too_large_a_head(any_op):
+    if any_op.example().value != "v":
+        pytest.skip("the op has no heads")
     with pytest.raises(ValueError, match=r"256.*257"):
         any_op.call(**any_op.example(key=257, value=257).arguments)
 

@@ -45,7 +45,7 @@ def test_the_same_call_gives_the_same_bits(any_op, same_bits):
 
 def test_a_second_derivative_is_refused(op):
     example = op.example(length=8)
-    v = example.arguments["v"].requires_grad_()
+    v = example.arguments[example.value].requires_grad_()
     loss = sum(x.sum() for x in tensors(op.call(**example.arguments)))
     with pytest.raises(NotImplementedError, match="create_graph"):
         torch.autograd.grad(loss, v, create_graph=True)
@@ -162,7 +162,7 @@ def test_compiles_once_for_all_lengths(op, same_bits):
 
 def test_compiles_with_one_tensor_given_twice(torch_op, same_bits):
     example = torch_op.example(length=60)
-    v = example.arguments["v"] / 10  # a recurrence would overflow on longer keys
+    v = example.arguments[example.value] / 10  # a recurrence would overflow on longer keys
     twins = [name for name, x in example.operands.items() if x.shape == v.shape]
 
     def call(v):

@@ -120,10 +120,10 @@ def test_the_gradient_of_a_sum(op, same_bits):
 
 def test_one_input_alone_may_need_a_gradient(op):
     example = op.example(length=60)
-    v = example.arguments["v"].clone().requires_grad_()
-    outputs = tensors(op.call(**example.replace(v=v).arguments))
+    v = example.arguments[example.value].clone().requires_grad_()
+    outputs = tensors(op.call(**example.replace(**{example.value: v}).arguments))
     sum((x * cotangent(i, x)).sum() for i, x in enumerate(outputs)).backward()
-    require(measure(op.run(example) | {"dv": v.grad}, op.reference, example))
+    require(measure(op.run(example) | {f"d{example.value}": v.grad}, op.reference, example))
 
 
 def overlapped(example):

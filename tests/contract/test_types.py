@@ -40,10 +40,9 @@ def test_gates_may_have_any_float_type(op, gate_type):
 
 def test_mixed_operands_are_promoted(op, same_bits):
     wide = op.example(torch.float32, length=60)
-    wide = wide.replace(v=wide.arguments["v"].bfloat16().float())
-    mixed = op.run(wide.replace(v=wide.arguments["v"].bfloat16()))
-    expected = op.run(wide)
-    for name in ("output0", "dv"):
+    narrow = wide.arguments[wide.value].bfloat16()
+    mixed, expected = (op.run(wide.replace(**{wide.value: x})) for x in (narrow, narrow.float()))
+    for name in ("output0", f"d{wide.value}"):
         same_bits(mixed[name], expected[name].bfloat16())
 
 
@@ -68,6 +67,8 @@ def test_a_scale_means_itself(any_op, scale):
 @pytest.mark.gpu
 def test_float32_obeys_the_matmul_precision(triton_op):
     example = triton_op.example(length=200)
+    if example.value != "v":
+        pytest.skip("the op has no matrix product")
 
     def worst_error(precision):
         torch.set_float32_matmul_precision(precision)

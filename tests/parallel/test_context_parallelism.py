@@ -22,13 +22,6 @@ EACH_COUNT = pytest.mark.parametrize("count", [2, 3, 4])
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    processes = workers.Ranks(4, tmp_path_factory.mktemp("gloo"), "gloo")
-    yield processes
-    processes.close()
-
-
-@pytest.fixture(scope="module")
 def nccl_rank(tmp_path_factory):
     process = workers.Ranks(1, tmp_path_factory.mktemp("nccl"), "nccl")
     yield process

@@ -1,7 +1,6 @@
 """Continuing a prompt, a byte at a time."""
 
 import torch
-from memory import Memory
 from model import ByteModel
 
 
@@ -9,11 +8,11 @@ from model import ByteModel
 def generate(model: ByteModel, prompt: bytes, count: int, temperature: float, seed: int) -> bytes:
     """The `count` bytes after a prompt of at least one. A temperature of 0 is greedy."""
     generator = torch.Generator().manual_seed(seed)
-    memories = [Memory(max_len=len(prompt) + count) for _ in model.blocks]
+    caches = model.new_caches(1, len(prompt) + count)
     sample, unread = bytearray(), list(prompt)
     for _ in range(count):
         tokens = torch.tensor([unread], device=model.embedding.weight.device)
-        logits = model.decode(tokens, memories)[0, -1].cpu()
+        logits = model.decode(tokens, caches)[0, -1].cpu()
         # With Gumbel noise, the largest is a draw from softmax(logits / temperature).
         noise = -torch.empty(256, dtype=torch.float64).exponential_(generator=generator).log()
         unread = [int((logits + temperature * noise).argmax())]

@@ -1,15 +1,14 @@
-"""A small byte-level language model whose token mixer comes from the registry."""
+"""A small byte-level language model, with one of the three layers as its token mixer."""
 
 from dataclasses import dataclass
-from typing import cast
+from typing import Any
 
-from eva import Eva
-from gated_delta import GatedDelta
-from memory import Memory
-from rwkv import Rwkv7
+import shards
 from torch import Tensor, nn
 
-RECURRENCES: dict[str, type[GatedDelta | Rwkv7]] = {"gated-delta": GatedDelta, "rwkv7": Rwkv7}
+from dplr_ops.nn import RWKV7
+from eva_ops.nn import EvaAttention
+from wy_ops.nn import GatedDeltaNet
 
 
 @dataclass(frozen=True)
@@ -19,20 +18,26 @@ class Settings:
     layers: int
     window: int
     chunk: int
-    backend: str
+    backend: Any
     mixer: str = "eva"
 
 
+def make_mixer(settings: Settings, index: int) -> EvaAttention | GatedDeltaNet | RWKV7:
+    width = settings.width
+    common = {"head_dim": width // settings.heads, "backend": settings.backend}
+    if settings.mixer == "eva":
+        return EvaAttention(width, window_size=settings.window, chunk_size=settings.chunk, **common)
+    if settings.mixer == "gated-delta":
+        return GatedDeltaNet(width, **common)
+    return RWKV7(width, layer_idx=index, num_hidden_layers=settings.layers, **common)
+
+
 class Block(nn.Module):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, index: int) -> None:
         super().__init__()
         width = settings.width
         self.norm = nn.RMSNorm(width, eps=1e-6)
-        self.mixer: Eva | GatedDelta | Rwkv7 = (
-            Eva(width, settings.heads, settings.backend, settings.window, settings.chunk)
-            if settings.mixer == "eva"
-            else RECURRENCES[settings.mixer](width, settings.heads, settings.backend)
-        )
+        self.mixer = make_mixer(settings, index)
         self.mlp = nn.Sequential(
             nn.RMSNorm(width, eps=1e-6),
             nn.Linear(width, 4 * width),
@@ -40,34 +45,53 @@ class Block(nn.Module):
             nn.Linear(4 * width, width),
         )
 
-    def forward(self, x: Tensor, doc_ids: Tensor) -> Tensor:
-        x = x + self.mixer(self.norm(x), doc_ids)
-        return x + self.mlp(x)
+    def forward(
+        self, x: Tensor, v_first: Tensor | None, **call: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """RWKV-7's later layers also read the first one's values, `v_first`."""
+        if isinstance(self.mixer, RWKV7):
+            mixed, v_first = self.mixer(self.norm(x), **call, v_first=v_first, return_v_first=True)
+        else:
+            mixed = self.mixer(self.norm(x), **call)
+        x = x + mixed
+        return x + self.mlp(x), v_first
 
-    def decode(self, x: Tensor, memory: Memory) -> Tensor:
-        x = x + self.mixer.decode(self.norm(x), memory)
-        return x + self.mlp(x)
+
+def document_offsets(doc_ids: Tensor) -> Tensor:
+    """`cu_seqlens` for the batch's rows laid end to end."""
+    starts = doc_ids.diff(prepend=doc_ids[:, :1] - 1).flatten().nonzero()[:, 0]
+    return nn.functional.pad(starts, (0, 1), value=doc_ids.numel())
 
 
 class ByteModel(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
+        self.settings = settings
         self.embedding = nn.Embedding(256, settings.width)
-        self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
+        self.blocks: Any = nn.ModuleList(Block(settings, i) for i in range(settings.layers))
         self.head = nn.Sequential(
             nn.RMSNorm(settings.width, eps=1e-6), nn.Linear(settings.width, 256)
         )
 
-    def forward(self, tokens: Tensor, doc_ids: Tensor) -> Tensor:
-        """`tokens` are this process's shard of the rows, and `doc_ids` are whole."""
-        x = self.embedding(tokens)
-        for block in self.blocks:
-            x = block(x, doc_ids)
+    def _logits(self, tokens: Tensor, calls: list[dict[str, Any]]) -> Tensor:
+        x, v_first = self.embedding(tokens), None
+        for block, call in zip(self.blocks, calls, strict=True):
+            x, v_first = block(x, v_first, **call)
         return self.head(x)
 
-    def decode(self, tokens: Tensor, memories: list[Memory]) -> Tensor:
-        """The logits at `[B, n]` more tokens of one document a row. Each block has a memory."""
-        x = self.embedding(tokens)
-        for block, memory in zip(self.blocks, memories, strict=True):
-            x = cast(Block, block).decode(x, memory)
-        return self.head(x)
+    def forward(self, tokens: Tensor, doc_ids: Tensor) -> Tensor:
+        """`tokens` are this process's shard of the rows, and `doc_ids` are whole."""
+        rows = tokens
+        call: dict[str, Any] = {"cp_group": shards.group()}
+        if self.settings.mixer == "eva":
+            call["doc_ids"] = shards.own(doc_ids)
+        else:
+            rows, call["cu_seqlens"] = tokens.reshape(1, -1), document_offsets(doc_ids)
+        return self._logits(rows, [call] * len(self.blocks)).view(*tokens.shape, 256)
+
+    def new_caches(self, batch: int, max_len: int) -> list[Any]:
+        return [block.mixer.new_cache(batch, max_len) for block in self.blocks]
+
+    def decode(self, tokens: Tensor, caches: list[Any]) -> Tensor:
+        """The logits at `[B, n]` more tokens of one document a row."""
+        return self._logits(tokens, [{"cache": cache} for cache in caches])

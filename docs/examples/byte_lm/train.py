@@ -11,8 +11,6 @@ import shards
 import torch
 import torch.distributed as dist
 from corpus import Corpus, standard_library
-from documents import end_to_end
-from gated_delta import TAPS
 from generate import generate, printable
 from matplotlib.figure import Figure
 from model import ByteModel, Settings
@@ -49,7 +47,7 @@ def train(corpus: Corpus, args: argparse.Namespace, backend: str) -> tuple[ByteM
         if args.mixer != "eva":
             # `cu_seqlens` go with one row, so that row is what the processes share.
             doc_ids = doc_ids + corpus.documents * torch.arange(args.batch, device=DEVICE)[:, None]
-            tokens, doc_ids, targets = map(end_to_end, (tokens, doc_ids, targets))
+            tokens, doc_ids, targets = (x.reshape(1, -1) for x in (tokens, doc_ids, targets))
         with autocast():
             logits = model(shards.own(tokens), doc_ids).flatten(0, 1)
             loss = cross_entropy(logits, shards.own(targets).flatten(), reduction="sum")
@@ -132,10 +130,8 @@ def main() -> None:
         parser.error(f"--generate must be from 0 to {LONGEST_SAMPLE:,}, got {args.generate}")
     if not 0 <= args.temperature < math.inf:
         parser.error(f"--temperature must be finite and at least 0, got {args.temperature}")
-    if RANKS > 1 and (args.context % RANKS or args.context < TAPS * RANKS):
-        parser.error(
-            f"--context must make {RANKS} equal shards of {TAPS} bytes or more, got {args.context}"
-        )
+    if RANKS > 1 and args.context % RANKS:
+        parser.error(f"--context must make {RANKS} equal shards, got {args.context}")
     if args.min_context and (args.min_context > args.context or RANKS > 1):
         parser.error(
             f"--min-context must be at most --context {args.context}, in one process, "

@@ -12,7 +12,6 @@ from ops_common.testing._accuracy import TOLERANCES, differentiate, measure, rel
 from ops_common.testing._offline import CARDS, compiling_for, defects, offline_cases
 from wy_ops import _examples, _reference
 from wy_ops._configs import TABLE
-from wy_ops._integrations.transformers.convolution import short_convolution
 
 KEYS = sorted({key for tier in TABLE.tiers for key in tier.entries})
 TYPES = {2: [torch.bfloat16, torch.float16], 4: [torch.float32]}
@@ -160,13 +159,3 @@ def test_a_length_that_is_cut_compiles_nothing_new():
         return {kernel.hash for kernel in kernels}
 
     assert kernels_for(100) == kernels_for(9000)
-
-
-@pytest.mark.offline
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.arch)
-def test_the_short_convolution_compiles(card):
-    x, documents = torch.ones(1, 9, 48, requires_grad=True).bfloat16(), torch.ones(1, 9).int()
-    with compiling_for(card) as kernels:
-        short_convolution(x, torch.ones(48, 4), documents, True, "triton").sum().backward()
-    assert len(kernels) == 3
-    assert defects(kernels, card) == []

@@ -159,6 +159,13 @@ def exp(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * LOG2E)
 
 
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """In five instructions. A division would take three more, to scale its operands."""
+    root = tl.rsqrt(1 + exp(-x))
+    return root * root
+
+
 @triton.constexpr_function
 def compiled_for(capability: int) -> bool:
     """Whether the kernel may use the PTX of this NVIDIA generation."""

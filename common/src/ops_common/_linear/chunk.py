@@ -13,7 +13,14 @@ from ops_common._linear.context_parallel import (
     share_final,
     sum_over_ranks,
 )
-from ops_common._linear.problem import Backward, Forward, check_sequences, input_names, state_shape
+from ops_common._linear.problem import (
+    Backward,
+    Forward,
+    check_sequences,
+    input_names,
+    state_shape,
+    tensor_axes,
+)
 from ops_common._runtime.backends import choose_backend, either_backend, load_backend
 from ops_common._runtime.checks import check_flag
 from ops_common._runtime.custom_op import define, define_differentiable, dense_like, has_tokens
@@ -27,6 +34,7 @@ from ops_common._runtime.distributed import (
     find_group,
     own_shard,
 )
+from ops_common._runtime.dtensor import any_dtensor, on_local_shards
 from ops_common._runtime.dtypes import accumulator, autocast, promote
 from ops_common._runtime.problems import gradients_of, save_problem, saved_problem, schema, take
 from ops_common._runtime.varlen import for_kernels, own_cu_seqlens
@@ -106,6 +114,14 @@ class Chunked:
         """`names` has the caller's names for some fields, for when ranks disagree about them."""
         check_sequences(p, self.heads)
         output_final_state = check_flag("output_final_state", output_final_state)
+        if any_dtensor(p):
+            axes = tensor_axes(p)
+            return on_local_shards(
+                lambda local: self(
+                    p._replace(**local), output_final_state, backend, cp_group, names
+                ),
+                *({name: getattr(p, name) for name in axes}, axes, "v"),
+            )
         dtype, shard = autocast(p.v).dtype, own_shard(cp_group, p.v.shape[1])
         operands = promote(*[getattr(p, name) for name in self.operands])
         changes: dict[str, Any] = dict(zip(self.operands, operands, strict=True))

@@ -13,13 +13,21 @@ from torch import Tensor
 
 from ops_common._linear._torch.fused_recurrent import run_in_torch
 from ops_common._linear.chunk import Chunked
-from ops_common._linear.pools import NO_POOL, PoolIndices, Requests, check_states
-from ops_common._linear.problem import state_shape
+from ops_common._linear.pools import (
+    NO_POOL,
+    PoolIndices,
+    Requests,
+    check_states,
+    with_local,
+    with_pool_axes,
+)
+from ops_common._linear.problem import state_shape, tensor_axes
 from ops_common._runtime.aliasing import guard_aliases
 from ops_common._runtime.backends import choose_backend, either_backend, load_backend
 from ops_common._runtime.checks import check_flag
 from ops_common._runtime.custom_op import define_differentiable, define_update
 from ops_common._runtime.dispatch import is_plain, needs_gradient
+from ops_common._runtime.dtensor import any_dtensor, on_local_shards
 from ops_common._runtime.dtypes import accumulator, autocast, autocast_type, common_type
 from ops_common._runtime.plans import opaque, planned
 from ops_common._runtime.problems import gradients_of, save_problem, saved_problem, schema, take
@@ -81,7 +89,22 @@ class FusedRecurrent:
                 return results
 
         p, backend = self._checked(tensors, indices, backend, options)
-        output_final_state = check_flag("output_final_state", output_final_state)
+        return self._dispatch(
+            p, indices, check_flag("output_final_state", output_final_state), backend
+        )
+
+    def _dispatch(
+        self, p: Any, indices: PoolIndices, output_final_state: bool, backend: str
+    ) -> Results:
+        """Send a checked call through its operator."""
+        if any_dtensor((*p, *indices)):
+            axes, named = with_pool_axes(tensor_axes(p), indices), p._asdict() | indices._asdict()
+            return on_local_shards(
+                lambda local: self._dispatch(
+                    with_local(p, local), with_local(indices, local), output_final_state, backend
+                ),
+                *({name: named[name] for name in axes}, axes, "v"),
+            )
         p = p._replace(**{name: autocast(getattr(p, name)) for name in self._chunked.operands})
         if indices.state_indices is None:
             out, *final_state = self._operator(backend, output_final_state, *p)

@@ -28,6 +28,19 @@ class PoolIndices(NamedTuple):
 NO_POOL = PoolIndices(None, None)
 
 
+def with_pool_axes(axes: dict[str, str], indices: PoolIndices) -> dict[str, str]:
+    """A problem's `tensor_axes`, for a call that may have a pool."""
+    if indices.state_indices is None:
+        return axes
+    pool = "s" + axes["initial_state"][1:]
+    return axes | {"initial_state": pool, "state_indices": "nm", "num_accepted_tokens": "n"}
+
+
+def with_local(record: Any, local: dict[str, Tensor]) -> Any:
+    """A problem or `PoolIndices`, with those of the `local` shards that are its own."""
+    return record._replace(**{name: x for name, x in local.items() if name in record._fields})
+
+
 def check_indices(indices: PoolIndices, rows: Tensor, cu_seqlens: Tensor | None) -> None:
     """All but their values, for a call on `rows [B, T, …]`."""
     state_indices, num_accepted_tokens = indices

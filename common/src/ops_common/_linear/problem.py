@@ -49,6 +49,13 @@ def inputs(p: Any) -> dict[str, Any]:
     return {name: getattr(p, name) for name in input_names(p.__class__)}
 
 
+def tensor_axes(p: Any) -> dict[str, str]:
+    """A letter for each axis of each tensor, as `on_local_shards` takes them."""
+    given = {name: x for name, x in p._asdict().items() if isinstance(x, Tensor)}
+    rows = {name: "h" if x.dim() == 1 else "bthd"[: x.dim()] for name, x in given.items()}
+    return rows | {"initial_state": "bhkv", "cu_seqlens": "n"}
+
+
 def state_shape(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, state_v_first: bool) -> list[int]:
     sequences = v.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     sizes = [v.shape[3], k.shape[3]] if state_v_first else [k.shape[3], v.shape[3]]

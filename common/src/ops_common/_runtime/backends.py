@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -21,11 +21,15 @@ _Result = TypeVar("_Result")
 TRITON_DEVICES: tuple[str, ...] = ("cuda",)
 
 
-def choose_backend(backend: str, operand: Tensor) -> str:
-    """Resolve `auto`. `operand` has the type that the op computes in."""
+def check_backend(backend: Any) -> Backend:
     if backend not in ("auto", "triton", "torch"):
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}")
-    if backend == "auto":
+    return cast(Backend, backend)
+
+
+def choose_backend(backend: str, operand: Tensor) -> str:
+    """Resolve `auto`. `operand` has the type that the op computes in."""
+    if check_backend(backend) == "auto":
         backend = "triton" if operand.is_cuda else "torch"
     if backend == "triton" and operand.dtype == torch.float64:
         raise TypeError(

@@ -6,6 +6,12 @@ from typing import Any
 
 from opregistry import OpSpec
 
+COMMON_OPS = {
+    "causal_conv1d": "ops_common._modules.conv",
+    "l2norm": "ops_common._modules.norm",
+    "rms_norm_gated": "ops_common._modules.norm",
+}
+
 
 def op_specs(package: str, summaries: dict[str, str], head_size: int) -> list[OpSpec]:
     """For ops whose reference and example have the op's name, in `_reference` and `_examples`."""
@@ -27,15 +33,16 @@ def lazy_exports(
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """A package's `__getattr__` and `__dir__`, given the module that holds each function.
 
-    The other names in its `__all__` are submodules.
+    The other names in its `__all__` are submodules, or the common ops.
     """
     package = namespace["__name__"]
 
     def load(name: str) -> Any:
         if name not in namespace["__all__"]:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{package}.{modules.get(name, name)}")
-        namespace[name] = getattr(module, name) if name in modules else module
+        path = COMMON_OPS.get(name) or f"{package}.{modules.get(name, name)}"
+        module = importlib.import_module(path)
+        namespace[name] = getattr(module, name) if name in modules | COMMON_OPS else module
         return namespace[name]
 
     return load, lambda: sorted({*namespace, *namespace["__all__"]})

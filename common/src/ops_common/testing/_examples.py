@@ -38,6 +38,8 @@ class Example:
     """The name of the scale argument."""
     states: tuple[str, ...] = ()
     """The tensors that may have any float type, and whose first axis counts sequences."""
+    value: str = "v"
+    """The operand whose type the first output has."""
     updated: tuple[str, ...] = ()
     """What the op updates in place. Each check copies these first, and asks for no gradients."""
 

@@ -1,5 +1,6 @@
 """Example calls, for `opregistry check` and the contract tests."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -45,3 +46,12 @@ def chunk_rwkv7(sizes: Sizes, dtype: torch.dtype) -> Example:
 
 fused_recurrent_dplr_delta_rule = chunk_dplr_delta_rule
 fused_recurrent_rwkv7 = chunk_rwkv7
+
+
+def fused_mul_recurrent_rwkv7(sizes: Sizes, dtype: torch.dtype) -> Example:
+    """`fused_recurrent_rwkv7`'s call, with its a and b written as a key and a rate."""
+    example = chunk_rwkv7(sizes, dtype)
+    arguments, axes = dict(example.arguments), dict(example.axes)
+    arguments["kk"], axes["kk"] = -arguments["a"], axes.pop("b")
+    arguments["a"] = (arguments.pop("b") / arguments["kk"]).nan_to_num()
+    return dataclasses.replace(example, arguments=arguments, axes=axes)

@@ -6,6 +6,7 @@ from ops_common._runtime.exports import op_specs
 _SUMMARIES = {
     "chunk_dplr_delta_rule": "The diagonal-plus-low-rank delta rule, for training and prefill",
     "chunk_rwkv7": "RWKV-7's time mixing, for training and prefill",
+    "fused_mul_recurrent_rwkv7": "RWKV-7 for decoding, from a unit key and a rate",
     "fused_recurrent_dplr_delta_rule": "The diagonal-plus-low-rank delta rule, for decoding",
     "fused_recurrent_rwkv7": "RWKV-7's time mixing, for decoding",
 }

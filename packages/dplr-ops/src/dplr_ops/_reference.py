@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 from torch import Tensor
 
@@ -55,3 +56,9 @@ def chunk_rwkv7(
 
 fused_recurrent_dplr_delta_rule = chunk_dplr_delta_rule
 fused_recurrent_rwkv7 = functools.partial(chunk_rwkv7, output_final_state=True)
+
+
+def fused_mul_recurrent_rwkv7(
+    r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Tensor, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    return chunk_rwkv7(r, w, k, v, -kk, kk * a, **options)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ops_common._runtime.exports import lazy_exports
 
 if TYPE_CHECKING:
-    from eva_ops import compat
+    from eva_ops import compat, nn
     from eva_ops._cache import EvaCache
     from eva_ops._integrations.evabyte import patch_evabyte
     from eva_ops._ops.agg import eva_agg
@@ -20,6 +20,7 @@ __all__ = [
     "eva_attention",
     "eva_decode",
     "eva_prep_kv",
+    "nn",
     "patch_evabyte",
 ]
 

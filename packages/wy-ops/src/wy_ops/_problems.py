@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ops_common._linear.split import allocate_chunk_table, allocate_splits, scan_shape
+from ops_common._modules._problems import Convolution
 from ops_common._runtime.dtypes import working_type
 
 # A_log is capped here so that e^A_log stays finite, and the excess is added to softplus's argument.
@@ -63,6 +64,56 @@ class Saved(NamedTuple):
             p.v.new_empty(slots, heads, 2 * chunk, chunk, dtype=working_type(p.v.dtype)),
             *allocate_splits(p.k, p.v, sharded),
             *allocate_chunk_table(p.cu_seqlens, p.v, chunk),
+        )
+
+
+class Mixer(NamedTuple):
+    """All of a Gated DeltaNet layer between its projections."""
+
+    qkv: Tensor
+    """`[B, T, 2 H K + HV V]`, before the convolution and its SiLU."""
+    conv_weight: Tensor
+    g: Tensor
+    """`[B, T, HV]`, before its activation, like `beta`."""
+    beta: Tensor
+    A_log: Tensor
+    dt_bias: Tensor
+    z: Tensor
+    """`[B, T, HV, V]`: the norm's gate."""
+    norm_weight: Tensor
+    cu_seqlens: Tensor | None
+    key: int
+    """K."""
+    allow_neg_eigval: bool
+    eps: float
+    swish: bool
+
+    @property
+    def key_heads(self) -> int:
+        return (self.qkv.shape[2] - self.z.shape[2] * self.z.shape[3]) // (2 * self.key)
+
+    @property
+    def convolution(self) -> Convolution:
+        return Convolution(self.qkv, self.conv_weight, None, None, None, self.cu_seqlens, silu=True)
+
+    def heads_of(self, x: Tensor) -> list[Tensor]:
+        """Views of q, k and v in a dense tensor like `qkv`. A plan can trace these."""
+        (batch, length, channels), start, views = x.shape, 0, []
+        for heads, size in [(self.key_heads, self.key)] * 2 + [(self.z.shape[2], self.z.shape[3])]:
+            strides = length * channels, channels, size, 1
+            views.append(x.narrow(2, start, 0).as_strided((batch, length, heads, size), strides))
+            start += heads * size
+        return views
+
+    def rule(self, convolved: Tensor) -> DeltaRule:
+        q, k, v = self.heads_of(convolved)
+        return DeltaRule(
+            *(q, k, v, self.g, self.beta, self.A_log, self.dt_bias, None, self.cu_seqlens),
+            scale=int(self.key) ** -0.5,
+            use_qk_l2norm_in_kernel=True,
+            use_beta_sigmoid_in_kernel=True,
+            allow_neg_eigval=self.allow_neg_eigval,
+            state_v_first=False,
         )
 
 

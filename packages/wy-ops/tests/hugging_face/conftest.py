@@ -14,6 +14,7 @@ import wy_ops
 from ops_common.testing._accuracy import assert_alike, cotangent
 from wy_ops._integrations.transformers import adapters, families
 from wy_ops._integrations.transformers.tiny import VOCABULARY, tiny_model
+from wy_ops._ops import mixer
 
 # Shorter than the convolution, and longer than a chunk.
 LENGTHS = (5, 1, 2, 37, 3)
@@ -102,18 +103,16 @@ def packed(transformers, tokens, device):
 def patched(backend="torch"):
     """Yields the calls that reach each of our ops. It fails if none does."""
 
-    def spy(name):
-        return mock.patch.object(adapters, name, wraps=getattr(adapters, name))
-
+    names = "chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule", "causal_conv1d"
+    chunked, recurrent, convolution = spies = [mock.Mock(wraps=getattr(wy_ops, x)) for x in names]
     with (
         wy_ops.patch_transformers(backend),
-        spy("chunk_gated_delta_rule") as chunked,
-        spy("fused_recurrent_gated_delta_rule") as recurrent,
-        spy("short_convolution") as convolution,
+        mock.patch.multiple(adapters, **dict(zip(names, spies, strict=True))),
+        mock.patch.multiple(mixer, **dict(zip(names, spies, strict=True))),
+        mock.patch.object(mixer, "conv_rule", wraps=mixer.conv_rule) as fused,
     ):
         yield types.SimpleNamespace(chunked=chunked, recurrent=recurrent, convolution=convolution)
-    assert chunked.called
-    assert convolution.called
+    assert fused.called or (chunked.called and convolution.called)
 
 
 def with_gradients(model, logits):

@@ -69,7 +69,6 @@ def test_a_step_updates_the_state_in_place(qwen, tokens):
         qwen(tokens(2, 1), past_key_values=cache)
     options = calls.recurrent.call_args.kwargs
     assert options["initial_state"] is cache.layers[2].recurrent_states[0]
-    assert options["state_indices"].tolist() == [0, 1]
 
 
 @torch.no_grad()
@@ -141,8 +140,9 @@ def test_triton_backend(build, packed, tokens):
     with patched("triton") as calls:
         assert_alike(with_gradients(model, model(**packed).logits), expected[0])
         assert_same_generation(generate(model, prompt, 3), expected[1])
-    made = calls.chunked.call_args_list + calls.recurrent.call_args_list
-    assert [call.kwargs["backend"] for call in made] == ["triton"] * 4
+    # Training and the decode steps take the fused operators, so this is the prompt.
+    assert [call.kwargs["backend"] for call in calls.chunked.call_args_list] == ["triton"]
+    assert not calls.recurrent.called
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_a_failed_check_is_named_and_changes_nothing(snapshot, monkeypatch, rele
         return lambda *args, **options: op(*args, **options | {"scale": -1.0})
 
     if check == "forward":
-        monkeypatch.setattr(adapters, "short_convolution", lambda x, *rest: x)
+        monkeypatch.setattr(adapters, "causal_conv1d", lambda x, *_, **__: (x, None))
     elif check == "packed documents":
         monkeypatch.setattr(
             handlers, "model_call", lambda model, call: call | {handlers.READ: True}

@@ -6,16 +6,23 @@ problem's inputs at one token, in float32: a vector or a scalar each, and 0 for 
 are read in place, whatever their strides and types. `pools` defines padding and faulty sequences.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import ASSERTING
-from ops_common._kernels.tile import Value
+from ops_common._kernels.tile import Value, sigmoid
+from ops_common._linear._kernels.pools import (
+    Requests,
+    open_request,
+    request_arguments,
+    slot_at,
+    stride_of,
+    strided,
+)
 from ops_common._linear._kernels.state_io import (
     load_state,
     state_operand,
@@ -27,23 +34,14 @@ from ops_common._linear.problem import inputs
 from ops_common._runtime.configs import Config
 from ops_common._runtime.sizes import block_width, cdiv
 
-_LARGE = tl.constexpr(2**32)
-# With up to this many sequences, each program checks for itself that no other sequence uses its
-# slots. With more, a separate launch that checks once for each sequence is cheaper.
-_FEW = 16
 
+class OutputNorm(NamedTuple):
+    """`rms_norm_gated` on the output. A program must then hold all of a head's values."""
 
-def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
-    """Triton compiles anew for integers that are 1, multiples of 16 or large, even in tuples.
-
-    Strides change with the length, so each is made a large multiple of 16, for `_stride` to undo.
-    """
-    return None if x is None else (x, *(16 * stride + _LARGE.value for stride in x.stride()))
-
-
-@triton.jit
-def _stride(x: Value, AXIS: tl.constexpr) -> tl.tensor:
-    return (x[1 + AXIS] - _LARGE) >> 4
+    gate: Tensor
+    weight: Tensor
+    eps: float
+    swish: bool
 
 
 @triton.jit
@@ -52,12 +50,12 @@ def _open(x: Value, batch: tl.tensor, head: tl.tensor, columns: tl.tensor, width
     if len(x) == 0:
         return ()
     elif len(x) == 2:  # [H]
-        return x[0] + head * _stride(x, 0), 0
+        return x[0] + head * stride_of(x, 0), 0
     elif len(x) == 4:  # [B, T, H]
-        return x[0] + batch * _stride(x, 0) + head * _stride(x, 2), _stride(x, 1)
+        return x[0] + batch * stride_of(x, 0) + head * stride_of(x, 2), stride_of(x, 1)
     else:
-        first = x[0] + batch * _stride(x, 0) + head * _stride(x, 2)
-        return first + columns * _stride(x, 3), _stride(x, 1), columns < width
+        first = x[0] + batch * stride_of(x, 0) + head * stride_of(x, 2)
+        return first + columns * stride_of(x, 3), stride_of(x, 1), columns < width
 
 
 @triton.jit
@@ -81,110 +79,15 @@ def decayed(state: tl.tensor, g: tl.tensor) -> tl.tensor:
 @triton.jit
 def _span(cu_seqlens: Value, sequence: tl.tensor, sequences: tl.tensor, length: tl.tensor) -> Value:
     """A packed sequence's tokens. One more sequence stands for the rows past the last offset."""
-    entry = cu_seqlens[0] + sequence * _stride(cu_seqlens, 0)
+    entry = cu_seqlens[0] + sequence * stride_of(cu_seqlens, 0)
     start = tl.load(entry)
-    stop = tl.load(entry + _stride(cu_seqlens, 0), mask=sequence < sequences, other=length)
+    stop = tl.load(entry + stride_of(cu_seqlens, 0), mask=sequence < sequences, other=length)
     tl.device_assert(
         (start <= stop) & ((sequence > 0) | (start == 0)),
         "cu_seqlens must start at 0, never decrease and end within the length",
     )
     start, stop = tl.maximum(start, 0), tl.maximum(stop, 0)
     return tl.minimum(start, length).to(tl.int32), tl.minimum(stop, length).to(tl.int32)
-
-
-@triton.jit
-def _slot(state_indices: Value, sequence: tl.tensor, column: Value, real: tl.tensor) -> tl.tensor:
-    entry = state_indices[0] + sequence * _stride(state_indices, 0)
-    if len(state_indices) == 3:
-        entry += column * _stride(state_indices, 1)
-    return tl.load(entry, mask=real, other=-1)
-
-
-@triton.jit
-def _column(num_accepted_tokens: Value, sequence: tl.tensor, real: tl.tensor) -> Value:
-    """The column of `state_indices` that a sequence starts from, not checked for range."""
-    column = 0
-    if num_accepted_tokens is not None:
-        column = (
-            tl.load(
-                num_accepted_tokens[0] + sequence * _stride(num_accepted_tokens, 0),
-                mask=real,
-                other=1,
-            )
-            - 1
-        )
-    return column
-
-
-@triton.jit
-def _shares_a_slot(
-    state_indices: Value,
-    num_accepted_tokens: Value,
-    cu_seqlens: Value,
-    sequence: tl.tensor,
-    sequences: tl.tensor,
-    depth: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Whether another sequence, which has tokens and is not padding, names a slot of this one."""
-    shared, exists = tl.zeros([BLOCK], tl.int1), sequence < sequences
-    for first in range(0, sequences, BLOCK):
-        others = first + tl.arange(0, BLOCK)
-        real = (others < sequences) & (others != sequence)
-        if cu_seqlens is not None:
-            entry = cu_seqlens[0] + others * _stride(cu_seqlens, 0)
-            real &= tl.load(entry, real, 0) < tl.load(entry + _stride(cu_seqlens, 0), real, 0)
-        if len(state_indices) == 2:
-            shared |= _slot(state_indices, others, 0, real) == _slot(
-                state_indices, sequence, 0, exists
-            )
-        else:
-            start = tl.minimum(tl.maximum(_column(num_accepted_tokens, others, real), 0), depth - 1)
-            real &= _slot(state_indices, others, start, real) >= 0
-            for column in range(depth):
-                theirs = _slot(state_indices, others, column, real)
-                for own in range(depth):
-                    shared |= (theirs >= 0) & (
-                        theirs == _slot(state_indices, sequence, own, exists)
-                    )
-    return tl.max(shared.to(tl.int32)) > 0
-
-
-@triton.jit(do_not_specialize=["sequences", "depth"])
-def _find_shared_slots(
-    shared: tl.tensor,
-    cu_seqlens: Value,
-    state_indices: Value,
-    num_accepted_tokens: Value,
-    sequences: tl.tensor,
-    depth: tl.tensor,
-) -> None:
-    sequence = tl.program_id(0)
-    found = _shares_a_slot(
-        state_indices, num_accepted_tokens, cu_seqlens, sequence, sequences, depth, 256
-    )
-    tl.store(shared + sequence, found.to(tl.int32))
-
-
-@triton.jit
-def _request(
-    state_indices: Value,
-    num_accepted_tokens: Value,
-    sequence: tl.tensor,
-    real: tl.tensor,
-    count: tl.tensor,
-    slots: tl.tensor,
-    depth: tl.tensor,
-) -> Value:
-    """The slot that a sequence starts from, and whether the sequence is faulty."""
-    column = _column(num_accepted_tokens, sequence, real)
-    source = _slot(state_indices, sequence, tl.minimum(tl.maximum(column, 0), depth - 1), real)
-    faulty = source >= slots
-    if len(state_indices) == 3:
-        faulty |= (column < 0) | (column >= depth) | (count > depth)
-        for other in range(depth):
-            faulty |= _slot(state_indices, sequence, other, real) >= slots
-    return source, faulty & (source >= 0)
 
 
 @triton.jit
@@ -201,10 +104,8 @@ def _fused_recurrent(
     out: tl.tensor,
     h_in: Value,
     h_out: Value,
-    cu_seqlens: Value,
-    state_indices: Value,
-    num_accepted_tokens: Value,
-    shared: Value,
+    requests: Requests,
+    norm: Value,
     scale: tl.float32,
     length: tl.tensor,
     sequences: tl.tensor,
@@ -216,10 +117,10 @@ def _fused_recurrent(
     VALUE: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
-    FEW: tl.constexpr,
     EVERY_TOKEN: tl.constexpr,
     ADVANCE: tl.constexpr,
     OPTIONS: tl.constexpr,
+    SWISH: tl.constexpr,
 ) -> None:
     program, blocks = tl.program_id(0), tl.cdiv(VALUE, ROWS)
     row, head = program % blocks * ROWS, program // blocks % heads
@@ -227,25 +128,11 @@ def _fused_recurrent(
     keys, values = tl.arange(0, K), row + tl.arange(0, ROWS)
     inside = values < VALUE
 
-    batch, start, stop, live = sequence, 0, length, sequence < sequences
-    if cu_seqlens is not None:
+    batch, start, stop = sequence, 0, length
+    if requests.cu_seqlens is not None:
         batch = sequence * 0
-        start, stop = _span(cu_seqlens, sequence, sequences, length)
-    source, filler = sequence, 0.0
-    if state_indices is not None:
-        # This comes first, so that its loads overlap with the load of the sequence's own slot.
-        if shared is None:
-            clash = _shares_a_slot(
-                state_indices, num_accepted_tokens, cu_seqlens, sequence, sequences, depth, FEW
-            )
-        else:
-            clash = tl.load(shared + sequence, mask=live, other=0) != 0
-        source, faulty = _request(
-            state_indices, num_accepted_tokens, sequence, live, stop - start, slots, depth
-        )
-        faulty |= clash & (source >= 0)
-        live = (source >= 0) & ~faulty & (start < stop)
-        filler = tl.where(faulty, float("nan"), 0.0)
+        start, stop = _span(requests.cu_seqlens, sequence, sequences, length)
+    source, live, filler = open_request(requests, sequence, sequences, start, stop, slots, depth)
     out += (batch.to(tl.int64) * length * heads + head) * VALUE + values
     per_token = heads.to(tl.int64) * VALUE
 
@@ -263,9 +150,17 @@ def _fused_recurrent(
             opened += (_open(tokens[other], batch, head, keys, KEY),)
         for token in range(start, stop):
             read, state = ADVANCE(state, [_read(x, token) for x in opened], OPTIONS)
-            tl.store(out + token * per_token, read * scale, mask=inside)
+            read *= scale
+            if norm is not None:
+                gates, weight, eps = norm
+                gate = _read(_open(gates, batch, head, values, VALUE), token)
+                read *= tl.rsqrt(tl.sum(read * read) / VALUE + eps)
+                read *= tl.load(weight + values, inside, 0).to(tl.float32) * sigmoid(gate)
+                if SWISH:
+                    read *= gate
+            tl.store(out + token * per_token, read, mask=inside)
             if EVERY_TOKEN:
-                target = _slot(state_indices, sequence, token - start, live)
+                target = slot_at(requests.state_indices, sequence, token - start, live)
                 if target >= 0:
                     store_state(_far_apart(h_out), target, head, row, state)
         if h_out is not None and not EVERY_TOKEN:
@@ -283,42 +178,33 @@ def fused_recurrent(
     config: Config,
     advance: Any,
     options: Any,
+    norm: OutputNorm | None = None,
 ) -> None:
     """Launch the kernel. `options` is a constant for `advance`."""
     (batch, length, heads, value), state_indices = p.v.shape, indices.state_indices
     key, packed = p.k.shape[3], p.cu_seqlens is not None
     sequences = p.cu_seqlens.shape[0] - 1 if packed else batch
-    every_token = state_indices is not None and state_indices.dim() == 2
     states = p.initial_state, final_state if state_indices is None else p.initial_state
-    requests = tuple(map(_strided, (p.cu_seqlens, *indices)))
-    depth = state_indices.shape[1] if state_indices is not None and every_token else 1
-    shared = None
-    if state_indices is not None and sequences > _FEW:
-        shared = out.new_empty(sequences, dtype=torch.int32)
-        launch(_find_shared_slots, (sequences,), shared, *requests, sequences, depth, num_warps=1)
+    requests = request_arguments(p, indices, sequences)
     launch(
         _fused_recurrent,
         ((sequences + packed) * heads * cdiv(value, config.resident),),
-        tuple(_strided(x) or () for x in inputs(p).values()),
+        tuple(strided(x) or () for x in inputs(p).values()),
         out,
         *(state_operand(values_first(x, p.state_v_first)) for x in states),
-        *requests,
-        shared,
-        p.scale,
+        **requests,
+        norm=norm and (strided(norm.gate), norm.weight.contiguous(), norm.eps),
+        scale=p.scale,
         length=length,
-        sequences=sequences,
         heads=heads,
         group=heads // max(p.k.shape[2], 1),
-        slots=0 if state_indices is None else p.initial_state.shape[0],
-        depth=depth,
         KEY=key,
         VALUE=value,
         K=max(block_width(key), 64),
         ROWS=config.resident,
-        FEW=_FEW,
-        EVERY_TOKEN=every_token,
         ADVANCE=advance,
         OPTIONS=options,
+        SWISH=norm and norm.swish,
         **ASSERTING if packed else {},
         **config.options,
     )

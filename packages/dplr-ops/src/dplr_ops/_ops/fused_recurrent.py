@@ -1,5 +1,6 @@
-"""`fused_recurrent_dplr_delta_rule` and `fused_recurrent_rwkv7`."""
+"""`fused_recurrent_dplr_delta_rule`, and its two forms for RWKV-7."""
 
+import torch
 from torch import Tensor
 
 from dplr_ops._ops.arguments import (
@@ -8,6 +9,7 @@ from dplr_ops._ops.arguments import (
     Decay,
     Options,
     check_delta_rule,
+    check_rows,
     refuse_no_scale,
 )
 from dplr_ops._ops.chunk import CHUNKED
@@ -15,8 +17,16 @@ from ops_common._linear.fused_recurrent import FusedRecurrent
 from ops_common._linear.pools import PoolIndices
 from ops_common._runtime.backends import Backend
 from ops_common._runtime.checks import check_flag
+from ops_common._runtime.dispatch import needs_gradient
+from ops_common._runtime.dtypes import accumulator, autocast
+from ops_common._runtime.varlen import check_cu_seqlens
 
 _FUSED_RECURRENT = FusedRecurrent(CHUNKED, check_delta_rule)
+
+
+def _refuse_reverse(reverse: bool) -> None:
+    if check_flag("reverse", reverse):
+        raise ValueError("reverse is not supported: it must be False, got True")
 
 
 def fused_recurrent_dplr_delta_rule(
@@ -53,8 +63,7 @@ def fused_recurrent_dplr_delta_rule(
     The other arguments and the results are those of `chunk_dplr_delta_rule`. With a pool, the
     second result is always the pool.
     """
-    if check_flag("reverse", reverse):
-        raise ValueError("reverse is not supported: it must be False, got True")
+    _refuse_reverse(reverse)
     tensors = q, k, v, a, b, gk, initial_state, cu_seqlens
     indices = PoolIndices(state_indices, num_accepted_tokens)
     options = Options(scale, decay, state_v_first, DPLR_NAMES)
@@ -89,3 +98,50 @@ def fused_recurrent_rwkv7(
     indices = PoolIndices(state_indices, num_accepted_tokens)
     options = Options(scale, decay, state_v_first, RWKV7_NAMES)
     return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend)
+
+
+def fused_mul_recurrent_rwkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kk: Tensor,
+    a: Tensor,
+    scale: float = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    decay: Decay = "log",
+    state_v_first: bool = False,
+    state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_recurrent_rwkv7` as fla's RWKV-7 layer calls it: with −kk for a, and kk · a for b.
+
+    Args:
+        kk: `[B, T, H, K]`, the unit key that a token erases.
+        a: `[B, T, H, K]`, the rate at which it does.
+        reverse: fla's option to run backwards in time. Only False is accepted.
+    """
+    _refuse_reverse(reverse)
+    check_rows({"r": r, "w": w, "k": k, "v": v, "kk": kk, "a": a})
+    r, k, v, kk, a = map(autocast, (r, k, v, kk, a))
+    if cu_seqlens is not None and needs_gradient((kk, a)):
+        # Rows past the last offset may hold NaN, and must still get a gradient of zero.
+        check_cu_seqlens(cu_seqlens, v.shape[0], v.device)
+        real = torch.arange(v.shape[1], device=v.device)[:, None, None] < cu_seqlens[-1]
+        kk, a = kk.where(real, 0), a.where(real, 0)
+    # b stays in float32, since rounding it would cost the state its accuracy.
+    b = kk.to(accumulator(kk.dtype)) * a
+    with torch.autocast("cuda" if r.is_cuda else "cpu", enabled=False):
+        return fused_recurrent_rwkv7(
+            *(r, w, k, v, -kk, b, scale, initial_state, output_final_state, cu_seqlens),
+            decay=decay,
+            state_v_first=state_v_first,
+            state_indices=state_indices,
+            num_accepted_tokens=num_accepted_tokens,
+            backend=backend,
+        )

@@ -14,6 +14,7 @@ from ops_common._runtime.plans import opaque
 from wy_ops._kernels import representation
 from wy_ops._kernels.gates import activate, grad_gates
 from wy_ops._kernels.gradients import gradients
+from wy_ops._kernels.layer_step import layer_step as layer_step
 from wy_ops._kernels.operands import Operands, allocate_scratch
 from wy_ops._kernels.prepare import prepare
 from wy_ops._kernels.reverse_scan import launch_reverse_scan

@@ -8,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ops_common._kernels.tile import Value
-from ops_common._linear._kernels.fused_recurrent import decayed, fused_recurrent
+from ops_common._linear._kernels.fused_recurrent import OutputNorm, decayed, fused_recurrent
 from ops_common._linear.pools import PoolIndices
+from ops_common._runtime.configs import Config
+from ops_common._runtime.sizes import block_width
 from wy_ops._configs import STEP_TABLE
 from wy_ops._kernels.gates import gate_terms, softplus
 from wy_ops._problems import DeltaRule
@@ -38,8 +40,18 @@ def _advance(state: tl.tensor, token: Value, OPTIONS: tl.constexpr) -> Value:
     return tl.sum(state * q[None, :], 1), state
 
 
-def step(p: DeltaRule, out: Tensor, final_state: Tensor | None, indices: PoolIndices) -> None:
+def step(
+    p: DeltaRule,
+    out: Tensor,
+    final_state: Tensor | None,
+    indices: PoolIndices,
+    norm: OutputNorm | None = None,
+) -> None:
     config = STEP_TABLE.lookup("wy.step_v_first" if p.state_v_first else "wy.step", 4, p.k.shape[3])
+    if norm is not None:
+        # Each thread holds 64 of the state's entries, as it does in the table's settings.
+        values, keys = block_width(p.v.shape[3]), max(block_width(p.k.shape[3]), 64)
+        config = Config(values, 16, max(values * keys // (32 * 64), 1), 1)
     flags = {
         _GATED: p.g is not None,
         _RAW_GATE: p.A_log is not None,
@@ -49,4 +61,4 @@ def step(p: DeltaRule, out: Tensor, final_state: Tensor | None, indices: PoolInd
         _L2NORM: p.use_qk_l2norm_in_kernel,
     }
     options = sum(bit.value for bit, on in flags.items() if on)
-    fused_recurrent(p, out, final_state, indices, config, _advance, options)
+    fused_recurrent(p, out, final_state, indices, config, _advance, options, norm)

@@ -4,10 +4,8 @@ import importlib
 import re
 import warnings
 
-import torch
-
 from ops_common._integrations.patch import Patch
-from ops_common._runtime.backends import Backend, choose_backend
+from ops_common._runtime.backends import Backend, check_backend
 from wy_ops._integrations.transformers.families import (
     Family,
     changes,
@@ -24,8 +22,8 @@ _OLDEST, _NEWEST = (5, 17, 0), (5, 27, 1)
 class TransformersPatch(Patch):
     """A `Patch` whose `families` names the folders of `transformers.models` that it covers."""
 
-    def __init__(self, families: list[Family], backend: Backend) -> None:
-        super().__init__(list(changes(families, backend)))
+    def __init__(self, families: list[Family], backend: Backend, fuse: bool) -> None:
+        super().__init__(list(changes(families, backend, fuse)))
         self.families = tuple(sorted(family.name for family in families))
 
     def __repr__(self) -> str:
@@ -65,7 +63,7 @@ def patch_transformers(backend: Backend = "auto") -> TransformersPatch:
     Raises:
         RuntimeError: transformers is too old, or fails the self-check. Nothing has been changed.
     """
-    choose_backend(backend, torch.empty(0, dtype=torch.float32, device="cpu"))
+    check_backend(backend)
     version = importlib.import_module("transformers").__version__
     release = tuple(map(int, re.findall(r"\d+", version)[:3]))
     if release < _OLDEST:
@@ -75,6 +73,5 @@ def patch_transformers(backend: Backend = "auto") -> TransformersPatch:
         )
     families = [load(name) for name in tested_names()]
     # A development build has changes that its number does not tell.
-    if release > _NEWEST or not re.fullmatch(r"[\d.]+", version):
-        families = _checked(families, version)
-    return TransformersPatch(families, backend)
+    tested = release <= _NEWEST and bool(re.fullmatch(r"[\d.]+", version))
+    return TransformersPatch(families if tested else _checked(families, version), backend, tested)

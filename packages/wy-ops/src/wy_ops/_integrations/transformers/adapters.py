@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from ops_common._modules.conv import MAX_WIDTH, causal_conv1d
 from ops_common._runtime.backends import Backend
 from ops_common._runtime.checks import refuse_option
-from wy_ops._integrations.transformers.convolution import short_convolution
+from ops_common._runtime.dtypes import accumulator
 from wy_ops._integrations.transformers.documents import NO_CACHE
 from wy_ops._integrations.transformers.packing import layer_call
 from wy_ops._integrations.transformers.rollback import Past
@@ -20,7 +22,7 @@ from wy_ops._ops.chunk import chunk_gated_delta_rule
 from wy_ops._ops.fused_recurrent import fused_recurrent_gated_delta_rule
 
 # The keywords that change the rule's result, and so are the op's to obey or refuse.
-_OPTIONS = (
+OPTIONS = (
     "g",
     "beta",
     "scale",
@@ -59,7 +61,7 @@ def _rule(
     keywords: dict[str, Any],
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    options |= {name: keywords[name] for name in _OPTIONS if name in keywords}
+    options |= {name: keywords[name] for name in OPTIONS if name in keywords}
     # The convolution and the full attention layers would not cross shards.
     refuse_option("cp_group", keywords.get("cp_group"))
     visit = keywords.get(VISIT) or Visit()
@@ -94,10 +96,16 @@ def recurrent_rule(
     return _rule(fused_recurrent_gated_delta_rule, q, k, v, keywords, **options)
 
 
-def _phases(x: Tensor, dilation: int) -> Tensor:
-    """`[B, T, …]` as `dilation` rows for each of B, which take the tokens in turn."""
-    x = torch.nn.functional.pad(x.transpose(1, -1), (0, -x.shape[1] % dilation)).transpose(1, -1)
-    return x.unflatten(1, (-1, dilation)).transpose(1, 2).flatten(0, 1)
+def _dilated(x: Tensor, weight: Tensor, dilation: int, ids: Tensor | None) -> Tensor:
+    """The convolutions that `causal_conv1d` does not take, such as that of Qwen4's embeddings."""
+    y = x.to(accumulator(x.dtype)) * weight[:, -1]
+    for back in range(1, weight.shape[1]):
+        shift = back * dilation
+        earlier = pad(x, (0, 0, shift, 0))[:, : x.shape[1]]
+        if ids is not None:
+            earlier = earlier.where((ids.roll(shift, 1) == ids)[..., None], 0)
+        y = y.addcmul(earlier, weight[:, -1 - back])
+    return y
 
 
 def convolution(
@@ -117,17 +125,20 @@ def convolution(
     x = x.transpose(1, 2)
     if VISIT in keywords:
         keywords[VISIT].reached_convolution = True
-    ids = layer_call(x, keywords).get("seq_idx")
-    ids = None if ids is None else ids.to(x.device)
-    fused = bias is None and activation in ("silu", "swish")
-    if dilation == 1:
-        y = short_convolution(x, weight, ids, fused, backend)
+    marks = layer_call(x, keywords)
+    ids, offsets = marks.get("seq_idx"), marks.get("cu_seq_lens_q")
+    fused = activation in ("silu", "swish")
+    if dilation == 1 and weight.shape[1] <= MAX_WIDTH:
+        y, _ = causal_conv1d(
+            *(x if offsets is None else x.flatten(0, 1)[None], weight, bias),
+            activation="silu" if fused else None,
+            cu_seqlens=None if offsets is None else offsets.to(x.device),
+            backend=backend,
+        )
+        y = y.view(x.shape)
     else:
-        ids = None if ids is None else _phases(ids, dilation)
-        y = short_convolution(_phases(x, dilation), weight, ids, fused, backend)
-        y = y.unflatten(0, (-1, dilation)).transpose(1, 2).flatten(1, 2)[:, : x.shape[1]]
-    if bias is not None:
-        y = y + bias.to(y.dtype)
+        y, fused = _dilated(x, weight, dilation, None if ids is None else ids.to(x.device)), False
+        y = (y if bias is None else y + bias).to(x.dtype)
     if activation is not None and not fused:
         y = importlib.import_module("transformers.activations").ACT2FN[activation](y)
     return y.transpose(1, 2)

@@ -28,8 +28,15 @@ def _enter(module: Any, method: Callable[..., Any], /, *args: Any, **keywords: A
 
 
 def _entering(owner: type[Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    def innermost(self: Any, *args: Any, **keywords: Any) -> Any:
+        run = functools.partial(stock, self, *args, **keywords)
+        if not hasattr(owner, "_wy_ops_forward"):
+            return run()
+        call = dict(zip(self._wy_ops_positional, args, strict=False)) | keywords
+        return owner._wy_ops_forward(self, run, call)
+
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
-        return _enter(self, functools.partial(stock, self), *args, **keywords)
+        return _enter(self, functools.partial(innermost, self), *args, **keywords)
 
     if issubclass(owner, sys.modules["transformers.modeling_layers"].GradientCheckpointingLayer):
         # It checkpoints in a wrapper that it gives each subclass, and only if that is outermost.
@@ -45,7 +52,11 @@ def _hooked_forward(module: Any) -> Callable[..., Any]:
 
 
 def intercept(owner: type[Any], handler: Handler) -> Iterator[Change]:
-    """Send every call of such a module through `handler`, perhaps more than once."""
+    """Send every call of such a module through `handler`, perhaps more than once.
+
+    If the class also gets a `_wy_ops_forward(module, stock, call)`, that runs in place of its own
+    `forward`, inside every other wrapper.
+    """
     parameters = list(inspect.signature(owner.forward).parameters.values())[1:]
     positional = tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
     yield owner, "_wy_ops_handler", handler

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ops_common._integrations.patch import Change, wrapped
 from ops_common._runtime.backends import Backend
-from wy_ops._integrations.transformers import adapters, handlers, rollback
+from wy_ops._integrations.transformers import adapters, fusion, handlers, rollback
 from wy_ops._integrations.transformers.calls import intercept
 
 TESTED = (
@@ -78,7 +78,25 @@ def load(name: str) -> Family:
     return Family(name, module, text_model, layers[0])
 
 
-def changes(families: list[Family], backend: Backend) -> Iterator[Change]:
+def _fused(family: Family, backend: Backend) -> Iterator[Change]:
+    """It leaves alone a `forward` that other code has put in a class."""
+    (norm,) = (x for x in _classes(family.module) if x.__name__.endswith("RMSNormGated"))
+
+    def is_stock(method: Any) -> bool:
+        """Or our own. The `kernels` package wraps it only to pick the functions that we replace."""
+        package = getattr(method, "__globals__", {}).get("__name__", "").partition(".")[0]
+        inner = not hasattr(method, "__wrapped__") or is_stock(method.__wrapped__)
+        return inner and package in ("transformers", "kernels", "wy_ops")
+
+    if is_stock(norm.forward):
+        yield norm, "forward", fusion.norm_forward(backend, norm.forward)
+        if is_stock(family.linear_layer.forward):
+            forward = functools.partial(fusion.layer_forward, backend, norm)
+            yield family.linear_layer, "_wy_ops_forward", staticmethod(forward)
+
+
+def changes(families: list[Family], backend: Backend, fuse: bool = False) -> Iterator[Change]:
+    """`fuse` skips the layers' own code, so it is only for releases whose code has been read."""
     caches = importlib.import_module("transformers.cache_utils")
     for name, wrap in [
         ("Cache", rollback.cache_crop),
@@ -89,6 +107,8 @@ def changes(families: list[Family], backend: Backend) -> Iterator[Change]:
     for family in families:
         for name, adapter in FUNCTIONS.items():
             yield family.module, name, functools.partial(adapter, backend)
+        if fuse:
+            yield from _fused(family, backend)
         yield from intercept(family.text_model, handlers.text_model)
         yield from intercept(family.linear_layer, handlers.linear_layer)
         for owner in _classes(family.module):

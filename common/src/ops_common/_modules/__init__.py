@@ -1,0 +1,1 @@
+"""The rest of a layer: the short convolution, the gated norm and the l2 norm."""

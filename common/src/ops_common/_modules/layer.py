@@ -1,0 +1,126 @@
+"""What the `nn` layers share: their calling convention, padding, and the recurrent cache."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ops_common._runtime.checks import (
+    FLOAT,
+    IDS,
+    MAX_LENGTH,
+    check_integer,
+    check_shape,
+    check_type,
+)
+from ops_common._runtime.distributed import Group
+from ops_common._runtime.varlen import check_cu_seqlens
+
+# Up to this many tokens a row, the recurrent ops are faster than the chunked ones.
+FEW_TOKENS = 16
+
+
+def check_size(name: str, size: Any, most: int = MAX_LENGTH) -> int:
+    return check_integer(name, size, 1, most)
+
+
+class RecurrentCache:
+    """One layer's state between calls. `layer.new_cache` makes it.
+
+    Calls change it only in place, so a CUDA graph may hold it. Both tensors have a row for each
+    sequence, and a row of zeros starts a new one.
+
+    Attributes:
+        conv_state: `[N, D, W]`, the last inputs of the convolution or the token shift.
+        recurrent_state: `[N, H, K, V]`, in float32, or float64 for such a layer.
+    """
+
+    def __init__(self, conv_state: Tensor, recurrent_state: Tensor) -> None:
+        self.__setstate__({"conv_state": conv_state, "recurrent_state": recurrent_state})
+
+    def __setstate__(self, state: dict[str, Tensor]) -> None:
+        """A cache that is made, copied or loaded under `inference_mode` works outside it too."""
+        with torch.inference_mode(False):
+            self.conv_state, self.recurrent_state = (
+                x.clone() if x.is_inference() else x
+                for x in (state["conv_state"], state["recurrent_state"])
+            )
+        if self.conv_state.is_cuda:
+            # Without this, `torch.compile` makes no CUDA graph of a function that updates them.
+            for x in (self.conv_state, self.recurrent_state):
+                torch._dynamo.mark_static_address(x)
+
+    def reset(self) -> None:
+        """Start a new sequence in every row."""
+        self.conv_state.zero_()
+        self.recurrent_state.zero_()
+
+
+def check_cache(cache: Any, x: Tensor, conv_shape: list[int], state_shape: list[int]) -> None:
+    if not isinstance(cache, RecurrentCache):
+        raise TypeError(f"cache must come from this layer's new_cache, got {type(cache).__name__}")
+    for name, state, layout, shape in [
+        ("cache.conv_state", cache.conv_state, "N, D, W", conv_shape),
+        ("cache.recurrent_state", cache.recurrent_state, "N, H, K, V", state_shape),
+    ]:
+        check_type(name, state, FLOAT, x.device)
+        check_shape(name, state, layout, shape)
+
+
+class Call(NamedTuple):
+    """A layer's keywords, but for `attention_mask`."""
+
+    cache: Any
+    cu_seqlens: Tensor | None
+    cp_group: Group | None
+
+    def sequences(self, x: Tensor) -> int:
+        return x.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+
+def _check_mask(mask: Any, x: Tensor, call: Call) -> None:
+    check_type("attention_mask", mask, IDS, x.device)
+    check_shape("attention_mask", mask, "B, T", x.shape[:2])
+    for name in ("cu_seqlens", "cp_group"):
+        if getattr(call, name) is not None:
+            raise ValueError(
+                f"attention_mask cannot be used with {name}; leave the padding out, and mark the "
+                "sequences with cu_seqlens"
+            )
+    if mask.dtype != torch.bool:
+        rule = "attention_mask must hold only 0 and 1; mark packed documents with cu_seqlens"
+        valid = ((mask == 0) | (mask == 1)).all()
+        if not mask.is_cpu or torch.compiler.is_compiling():
+            torch._assert_async(valid, rule)
+        elif not valid:
+            raise ValueError(f"{rule}, got {mask.unique().tolist()}")
+
+
+def check_call(x: Any, hidden_size: int, call: Call, attention_mask: Any) -> None:
+    check_type("x", x, FLOAT)
+    check_shape("x", x, "B, T, hidden_size", [None, None, hidden_size])
+    if call.cu_seqlens is not None:
+        check_cu_seqlens(call.cu_seqlens, x.shape[0], x.device)
+    if attention_mask is not None:
+        _check_mask(attention_mask, x, call)
+
+
+def without_padding(
+    run: Callable[..., list[Tensor]], call: Call, attention_mask: Tensor | None, *rows: Any
+) -> list[Tensor]:
+    """`run(call, *rows)` on the real tokens of `[B, T, C]` tensors, packed in one row.
+
+    The padding goes past the last offset, so no shape depends on the mask's values and the host
+    never waits for them. Its results are zero.
+    """
+    if attention_mask is None:
+        return run(call, *rows)
+    real = attention_mask != 0
+    order = (~real).flatten().to(torch.uint8).argsort(stable=True)
+    packed = (
+        None if x is None else x.where(real[..., None], 0).flatten(0, 1)[order][None] for x in rows
+    )
+    cu_seqlens = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+    results, back = run(call._replace(cu_seqlens=cu_seqlens), *packed), order.argsort()
+    return [y[0, back].unflatten(0, real.shape).where(real[..., None], 0) for y in results]

@@ -1,0 +1,157 @@
+"""`GatedDeltaNet`."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ops_common._modules.conv import MAX_WIDTH
+from ops_common._modules.layer import (
+    Call,
+    RecurrentCache,
+    check_cache,
+    check_call,
+    check_size,
+    without_padding,
+)
+from ops_common._modules.norm import check_eps
+from ops_common._runtime.backends import Backend, check_backend
+from ops_common._runtime.checks import (
+    MAX_HEAD_SIZE,
+    MAX_LENGTH,
+    MAX_VALUE_SIZE,
+    check_flag,
+    check_integer,
+)
+from ops_common._runtime.distributed import Group, failing_together
+from ops_common._runtime.dtypes import accumulator
+from wy_ops._ops.mixer import mix
+from wy_ops._problems import Mixer
+
+
+class GatedDeltaNet(nn.Module):
+    """Gated DeltaNet's token mixer: a short convolution, the gated delta rule and a gated norm.
+
+    The parameters have the names and shapes of Qwen3.5's layer in Hugging Face transformers.
+
+    Args:
+        num_heads: the heads of q and k. By default they are `hidden_size` wide together.
+        num_v_heads: a multiple of `num_heads`, and by default the same.
+        head_dim: the size of q and k. By default 128, or `hidden_size` if that is smaller.
+        head_v_dim: by default `head_dim`.
+        conv_size: the convolution's width, from 1 to 8.
+        allow_neg_eigval: beta runs from 0 to 2, and not to 1.
+        backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        num_heads: int | None = None,
+        num_v_heads: int | None = None,
+        head_dim: int | None = None,
+        head_v_dim: int | None = None,
+        conv_size: int = 4,
+        allow_neg_eigval: bool = False,
+        norm_eps: float = 1e-6,
+        backend: Backend = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.hidden_size = check_size("hidden_size", hidden_size)
+        key = min(128, hidden_size) if head_dim is None else head_dim
+        self.head_dim = key = check_size("head_dim", key, MAX_HEAD_SIZE)
+        value = key if head_v_dim is None else head_v_dim
+        self.head_v_dim = value = check_size("head_v_dim", value, MAX_VALUE_SIZE)
+        heads = max(hidden_size // key, 1) if num_heads is None else num_heads
+        self.num_heads = heads = check_size("num_heads", heads)
+        v_heads = heads if num_v_heads is None else num_v_heads
+        self.num_v_heads = v_heads = check_size("num_v_heads", v_heads)
+        if v_heads % heads:
+            raise ValueError(f"num_v_heads must be a multiple of num_heads {heads}, got {v_heads}")
+        self.conv_size = check_size("conv_size", conv_size, MAX_WIDTH)
+        self.allow_neg_eigval = check_flag("allow_neg_eigval", allow_neg_eigval)
+        self.backend = check_backend(backend)
+
+        def linear(inputs: int, outputs: int) -> nn.Linear:
+            return nn.Linear(inputs, outputs, bias=False, device=device, dtype=dtype)
+
+        channels = 2 * heads * key + v_heads * value
+        self.in_proj_qkv = linear(hidden_size, channels)
+        self.in_proj_z = linear(hidden_size, v_heads * value)
+        self.in_proj_b, self.in_proj_a = linear(hidden_size, v_heads), linear(hidden_size, v_heads)
+        # These two modules only hold their weights.
+        self.conv1d = nn.Conv1d(
+            channels, channels, conv_size, groups=channels, bias=False, device=device, dtype=dtype
+        )
+        self.norm_eps = check_eps(norm_eps)
+        self.norm = nn.RMSNorm(value, norm_eps, device=device, dtype=dtype)
+        self.A_log = nn.Parameter(torch.empty(v_heads, device=device, dtype=dtype))
+        self.dt_bias = nn.Parameter(torch.empty(v_heads, device=device, dtype=dtype))
+        self.out_proj = linear(v_heads * value, hidden_size)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """The decay's, as in Mamba-2: A is uniform, and softplus(dt_bias) log-uniform."""
+        self.A_log.uniform_(1, 16).log_()
+        self.dt_bias.uniform_(math.log(1e-3), math.log(1e-1)).exp_().expm1_().log_()
+
+    def _state_shapes(self, sequences: int) -> tuple[list[int], list[int]]:
+        channels = 2 * self.num_heads * self.head_dim + self.num_v_heads * self.head_v_dim
+        state = [sequences, self.num_v_heads, self.head_dim, self.head_v_dim]
+        return [sequences, channels, self.conv_size], state
+
+    def new_cache(self, batch: int, max_len: int | None = None) -> RecurrentCache:
+        """For `batch` new sequences. Its size does not depend on `max_len`."""
+        conv, state = self._state_shapes(check_integer("batch", batch, 0, MAX_LENGTH))
+        like = self.conv1d.weight
+        return RecurrentCache(
+            torch.zeros(conv, dtype=like.dtype, device=like.device),
+            torch.zeros(state, dtype=accumulator(like.dtype), device=like.device),
+        )
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        cache: RecurrentCache | None = None,
+        cu_seqlens: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cp_group: Group | None = None,
+    ) -> Tensor:
+        """From `x [B, T, hidden_size]` to a tensor of the same shape.
+
+        Args:
+            cache: continue its sequences, and update it in place.
+            cu_seqlens: `[N + 1]` offsets of the sequences packed in a batch of 1.
+            attention_mask: `[B, T]`, with 0 for padding, which is skipped and gives zeros.
+            cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
+        """
+        call = Call(cache, cu_seqlens, cp_group)
+        with failing_together(cp_group):
+            check_call(x, self.hidden_size, call, attention_mask)
+            if cache is not None:
+                check_cache(cache, x, *self._state_shapes(call.sequences(x)))
+        return without_padding(self._run, call, attention_mask, x)[0]
+
+    def _run(self, call: Call, x: Tensor) -> list[Tensor]:
+        p = Mixer(
+            qkv=self.in_proj_qkv(x),
+            conv_weight=self.conv1d.weight.squeeze(1),
+            g=self.in_proj_a(x),
+            beta=self.in_proj_b(x),
+            A_log=self.A_log,
+            dt_bias=self.dt_bias,
+            z=self.in_proj_z(x).unflatten(2, (self.num_v_heads, self.head_v_dim)),
+            norm_weight=self.norm.weight,
+            cu_seqlens=call.cu_seqlens,
+            key=self.head_dim,
+            allow_neg_eigval=self.allow_neg_eigval,
+            eps=self.norm_eps,
+            swish=True,
+        )
+        states = call.cache and (call.cache.conv_state, call.cache.recurrent_state)
+        return [self.out_proj(mix(p, states, call.cp_group, self.backend))]
