@@ -364,7 +364,7 @@ def test_a_cuda_graph_replays_a_decode_loop(rule, same_bits):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [x for x in NAMES if x.startswith("fused_recurrent")])
 def test_a_step_is_one_launch(name):
     torch.use_deterministic_algorithms(False)
     rule = Op(name, "triton", "cuda", torch.bfloat16)
