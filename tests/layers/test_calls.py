@@ -180,6 +180,26 @@ def test_a_bad_call_leaves_the_cache_as_it_was(layer, rows, change, error, messa
     torch.testing.assert_close(tensors_of(cache), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["gated", "rwkv7"])
+@torch.no_grad()
+def test_a_cache_whose_rows_share_memory_is_refused(layer, rows):
+    cache = layer.new_cache(2, 8)
+    cache.recurrent_state = cache.recurrent_state[:1].expand_as(cache.recurrent_state)
+    with pytest.raises(ValueError, match="recurrent_state must have no expanded axis"):
+        layer(rows(2, 1), cache=cache)
+    assert not cache.conv_state.any()
+
+
+def test_checkpointing_refuses_a_cache(make, name, rows):
+    layer = make(name)
+    cache = layer.new_cache(1, 16)
+    y = checkpoint(layer, rows(1, 4).requires_grad_(), cache=cache, use_reentrant=False)
+    before = tensors_of(cache)
+    with pytest.raises(ValueError, match="checkpointing"):
+        y.sum().backward()
+    torch.testing.assert_close(tensors_of(cache), before, rtol=0, atol=0)
+
+
 def test_a_mask_of_document_ids_is_refused(make, name):
     with pytest.raises(ValueError, match=r"only 0 and 1.*cu_seqlens"):
         make(name).cpu()(torch.zeros(1, 3, 32), attention_mask=torch.tensor([[1, 1, 2]]))

@@ -146,6 +146,17 @@ def test_flas_defaults_and_positional_order_hold(device):
     torch.testing.assert_close(gated, expected)
 
 
+def test_autocast_changes_no_output_type(device):
+    x = torch.randn(1, 3, 1, 16, device=device) / 4
+    with wy_ops.patch_fla(), dplr_ops.patch_fla(), torch.autocast(device, torch.bfloat16):
+        outputs = [
+            fla("ops.gated_delta_rule.fused_recurrent_gated_delta_rule")(x, x, x)[0],
+            fla("ops.rwkv7.chunk_rwkv7")(x, -x.abs(), x, x, x, x)[0],
+            fla("modules.norm.l2norm.l2norm")(x),
+        ]
+    assert {y.dtype for y in outputs} == {torch.float32}
+
+
 def test_options_that_we_lack_stay_with_fla(monkeypatch):
     theirs, x = mock.Mock(return_value=(None, None)), torch.ones(1, 2, 1, 16)
     for path in (

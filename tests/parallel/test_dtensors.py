@@ -46,7 +46,7 @@ def run(group, name, example, sharded, compile=False):
 
     function = opregistry.get(name)
     if compile:
-        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+        function = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     results = differentiate(function, distribute(example, sharded), incoming)
     return {name: x.full_tensor() for name, x in results.items()}
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import wy_ops
 from ops_common.testing._accuracy import assert_alike, differentiate
 from ops_common.testing._op import Op
 from tests.layers.small import LAYERS, WIDTH, build
@@ -49,6 +50,20 @@ def test_ranks_that_disagree_on_a_convolution_all_raise(ranks, change, message):
     call = {"x": torch.ones(1, 8, 32), "weight": torch.ones(32, 4), "activation": "silu"}
     errors = ranks(2, workers.run_own, [("causal_conv1d", x) for x in (call, call | change)])
     assert all(isinstance(error, ValueError) and message in str(error) for error in errors)
+
+
+def loss_on_one_ranks_state(group, x, weight):
+    rank, count = (0, 1) if group is None else (group.rank(), group.size())
+    x = x.chunk(count, 1)[rank].clone().requires_grad_()
+    y, state = wy_ops.causal_conv1d(x, weight, output_final_state=True, cp_group=group)
+    (y.sum() + state.square().sum() if rank == 0 else y.sum()).backward()
+    return x.grad
+
+
+def test_only_one_rank_may_use_the_convolutions_final_state(ranks):
+    x, weight = torch.arange(24.0).view(1, 8, 3), torch.ones(3, 4)
+    parts = ranks(2, loss_on_one_ranks_state, x, weight)
+    torch.testing.assert_close(torch.cat(parts, 1), loss_on_one_ranks_state(None, x, weight))
 
 
 def train(group, name, backend, device, x, keywords):

@@ -38,6 +38,16 @@ def heads_fit(k: Tensor, v: Tensor) -> bool:
     return k.shape[-1] <= MAX_HEAD_SIZE and v.shape[-1] <= MAX_VALUE_SIZE
 
 
+def returning(dtype: torch.dtype, op: Any, *args: Any, **keywords: Any) -> Callable[[], Any]:
+    """A rule's call, with its output in the type that fla gives, which autocast does not change."""
+
+    def call() -> Any:
+        out, final_state = op(*args, **keywords)
+        return out.to(dtype), final_state
+
+    return call
+
+
 def in_registry(registry: Any, name: str, route: Route) -> Change:
     """Add a backend for the function `name`, ahead of all others."""
 

@@ -65,14 +65,18 @@ def check_indices(indices: PoolIndices, rows: Tensor, cu_seqlens: Tensor | None)
         check_shape("num_accepted_tokens", num_accepted_tokens, "N", [sequences])
 
 
+def is_expanded(x: Tensor) -> bool:
+    """Whether several of its elements are one in memory, so that it cannot be updated in place."""
+    return any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
 def check_pool(pool: Any, device: torch.device, layout: str, sizes: list[Any]) -> None:
     """`layout` and `sizes` are those of one slot."""
     if pool is None:
         raise ValueError("initial_state must be the pool that state_indices indexes, got None")
     check_type("initial_state", pool, FLOAT, device)
     check_shape("initial_state", pool, f"slots, {layout}", [None, *sizes])
-    axes = zip(pool.shape, pool.stride(), strict=True)
-    if pool.shape[0] == 0 or any(size > 1 and stride == 0 for size, stride in axes):
+    if pool.shape[0] == 0 or is_expanded(pool):
         raise ValueError(
             "initial_state must be a pool with at least one slot and no expanded axis, "
             f"got shape {list(pool.shape)} and strides {list(pool.stride())}"

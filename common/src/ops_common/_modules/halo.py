@@ -30,18 +30,17 @@ def _all_reduce(x: Tensor, group: str) -> list[Tensor]:
 
 
 def _run(backend: str, training: bool, x: Tensor, group: str, *call: Any) -> list[Tensor]:
-    """A call's first exchange also checks that all ranks agree on it."""
+    """This is a call's first collective, so it also checks that all ranks agree on the call."""
     settings, rows, weight, state, cu_seqlens = call
-    if rows is not None:
-        tensors = {"x": rows, "weight": weight, "initial_state": state, "cu_seqlens": cu_seqlens}
-        flags = {"op": "causal_conv1d", "backend": backend, "requires_grad": training}
-        agree(find_group(group), x.device, **flags, **tensors, **described(settings))
-        if cu_seqlens is not None:
-            agree_on_cu_seqlens(find_group(group), cu_seqlens)
+    tensors = {"x": rows, "weight": weight, "initial_state": state, "cu_seqlens": cu_seqlens}
+    flags = {"op": "causal_conv1d", "backend": backend, "requires_grad": training}
+    agree(find_group(group), x.device, **flags, **tensors, **described(settings))
+    if cu_seqlens is not None:
+        agree_on_cu_seqlens(find_group(group), cu_seqlens)
     return _all_reduce(x, group)
 
 
-def _save(ctx: Any, outputs: list[Tensor], x: Tensor, group: str, *call: Any) -> list[Tensor]:
+def _save(ctx: Any, outputs: list[Tensor], x: Tensor, group: str, *rest: Any) -> list[Tensor]:
     ctx.group = group
     return outputs
 
@@ -49,14 +48,22 @@ def _save(ctx: Any, outputs: list[Tensor], x: Tensor, group: str, *call: Any) ->
 _sum_gradients = define(
     "sum_gradients", "Tensor x, str group", _all_reduce, lambda x, group: [x.new_empty(x.shape)]
 )
-_sum_over_ranks = define_differentiable(
-    "sum_over_ranks",
-    "Tensor x, str group, str settings, "
-    "Tensor? rows, Tensor? weight, Tensor? state, Tensor? cu_seqlens",
+_share_halo = define_differentiable(
+    "share_halo",
+    "Tensor x, str group, str settings, Tensor rows, Tensor weight, Tensor state, Tensor? offsets",
     _run,
     lambda backend, training, x, *rest: [x.new_empty(x.shape)],
     _save,
     lambda ctx, grad: _sum_gradients(grad, ctx.group),
+)
+# y passes through this too, so that a rank whose loss ignores the state still joins its backward.
+_share_state = define_differentiable(
+    "share_state",
+    "Tensor state, str group, Tensor y",
+    lambda backend, training, state, group, y: [*_all_reduce(state, group), y.clone()],
+    lambda backend, training, state, group, y: [state.new_empty(state.shape), torch.empty_like(y)],
+    _save,
+    lambda ctx, d_state, dy: [*_sum_gradients(d_state, ctx.group), None, dy],
 )
 
 
@@ -82,7 +89,7 @@ def convolve_shard(
     own = pad(p.x.narrow(1, length - sent, sent), (0, 0, *around))
     settings = describe({"activation": p.silu, "output_final_state": output_final_state})
     call = settings, p.x.detach(), p.weight.detach(), state.detach(), whole
-    (everyones,) = _sum_over_ranks(backend, own, shard.group, *call)
+    (everyones,) = _share_halo(backend, own, shard.group, *call)
     halo = everyones.narrow(1, shard.rank * sent, kept).mT
 
     # The halo pushes out as many of a state's columns as its sequence has earlier tokens.
@@ -96,5 +103,5 @@ def convolve_shard(
     if not output_final_state:
         return [y]
     ends_here = (ends <= length) & ((ends > 0) | (shard.rank == 0))
-    own = final_state[0].where(ends_here, 0)
-    return [y, *_sum_over_ranks(backend, own, shard.group, "", None, None, None, None)]
+    state, y = _share_state(backend, final_state[0].where(ends_here, 0), shard.group, y)
+    return [y, state]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ops_common._linear.pools import is_expanded
 from ops_common._runtime.checks import (
     FLOAT,
     IDS,
@@ -66,6 +67,8 @@ def check_cache(cache: Any, x: Tensor, conv_shape: list[int], state_shape: list[
     ]:
         check_type(name, state, FLOAT, x.device)
         check_shape(name, state, layout, shape)
+        if is_expanded(state):
+            raise ValueError(f"{name} must have no expanded axis, got strides {state.stride()}")
 
 
 class Call(NamedTuple):
@@ -97,11 +100,20 @@ def _check_mask(mask: Any, x: Tensor, call: Call) -> None:
             raise ValueError(f"{rule}, got {mask.unique().tolist()}")
 
 
+def _in_a_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def check_call(x: Any, hidden_size: int, call: Call, attention_mask: Any) -> None:
     check_type("x", x, FLOAT)
     check_shape("x", x, "B, T, hidden_size", [None, None, hidden_size])
     if call.cu_seqlens is not None:
         check_cu_seqlens(call.cu_seqlens, x.shape[0], x.device)
+    if call.cache is not None and not torch.compiler.is_compiling() and _in_a_backward():
+        raise ValueError(
+            "cache cannot be used under activation checkpointing: the recomputation would start "
+            "from a cache that has already advanced"
+        )
     if attention_mask is not None:
         _check_mask(attention_mask, x, call)
 

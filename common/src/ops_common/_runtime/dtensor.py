@@ -25,7 +25,9 @@ def _sharded_axes(name: str, x: Any, axes: str) -> list[str | None]:
 
     letters: list[str | None] = []
     for placement in x.placements:
-        letters.append(axes[placement.dim] if type(placement) is Shard else None)
+        # Comparing, and not indexing, works when `torch.compile` makes the axis symbolic.
+        found = [y for i, y in enumerate(axes) if type(placement) is Shard and i == placement.dim]
+        letters.append(found[0] if found else None)
         if letters[-1] not in ("b", "h") and type(placement) is not Replicate:
             raise ValueError(
                 f"{name} must be replicated, or sharded by batch or heads, got {x.placements}"
@@ -42,6 +44,10 @@ def _placements(letters: list[str | None], axes: str, otherwise: Any) -> list[An
     ]
 
 
+def _ranks(mesh: Any, letters: list[str | None], axis: str) -> Any:
+    return math.prod([mesh.size(i) for i, letter in enumerate(letters) if letter == axis])
+
+
 def _check(tensors: Mapping[str, Any], axes: Mapping[str, str], leader: str) -> list[str | None]:
     first = tensors[leader]
     if not any_dtensor([first]):
@@ -54,7 +60,7 @@ def _check(tensors: Mapping[str, Any], axes: Mapping[str, str], leader: str) -> 
             )
         if "h" in axes[name]:
             own, heads = x.shape[axes[name].index("h")], first.shape[axes[leader].index("h")]
-            ranks = math.prod([mesh.size(i) for i, letter in enumerate(letters) if letter == "h"])
+            ranks = _ranks(mesh, letters, "h")
             if own != heads and own % ranks:
                 raise ValueError(
                     f"{name}'s heads must divide evenly among {ranks} ranks, got {own}"
@@ -106,12 +112,15 @@ def on_local_shards(
             first.shape[axes[leader].index(y)] if y in letters else n
             for y, n in zip(own, x.shape, strict=True)
         ]
-        stride, placements = (
-            torch.empty(sizes, device="meta").stride(),
-            _placements(letters, own, None),
-        )
+        whole: dict[str, Any] = {}
+        if any(n % _ranks(mesh, letters, y) for y, n in zip(own, sizes, strict=True)):
+            # `from_local` assumes even shards unless it is given these.
+            whole = {
+                "shape": torch.Size(sizes),
+                "stride": torch.empty(sizes, device="meta").stride(),
+            }
         return DTensor.from_local(
-            x, mesh, placements, run_check=False, shape=torch.Size(sizes), stride=stride
+            x, mesh, _placements(letters, own, None), run_check=False, **whole
         )
 
     out, state = run(local)

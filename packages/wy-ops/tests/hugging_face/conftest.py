@@ -41,7 +41,7 @@ def stock(installed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.backends.cudnn, "allow_tf32", False)
         for family in installed.values():
-            for name in (*families.FUNCTIONS, "causal_conv1d_update"):
+            for name in (*adapters.FUNCTIONS, "causal_conv1d_update"):
                 patch.setattr(family.module, name, inspect.unwrap(getattr(family.module, name)))
         yield
 

@@ -1,5 +1,6 @@
 """The whole linear layer in place of transformers' own, and when it must stand back."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -138,3 +139,37 @@ def test_it_skips_nobodys_code(build, tokens, mix, monkeypatch, change):
     with wy_ops.patch_transformers():
         assert_same(model(ids, use_cache=False).logits, expected)
     assert not mix.called
+
+
+@pytest.mark.parametrize("change", ["norm", "convolution", "global_hook"])
+@torch.no_grad()
+def test_nor_code_that_comes_after_the_patch(build, installed, tokens, change):
+    model, ids = build(layer_types=LAYERS), tokens(1, 9)
+    norm = type(linear_layer(model).norm)
+    with wy_ops.patch_transformers(), contextlib.ExitStack() as stack:
+        if change == "global_hook":
+            register = torch.nn.modules.module.register_module_forward_hook
+            stack.enter_context(register(lambda x, _, y: 2 * y if type(x) is norm else y))
+        else:
+            module = installed["qwen3_5"].module
+            owner, name = (norm, "forward") if change == "norm" else (module, "causal_conv1d_fn")
+            inner = getattr(owner, name)
+            stack.enter_context(mock.patch.object(owner, name, lambda *a, **k: 2 * inner(*a, **k)))
+        assert_same(model(ids, use_cache=False).logits, model(ids, use_cache=True).logits)
+
+
+@torch.no_grad()
+def test_a_cache_whose_rows_share_memory_raises_as_in_stock(build, tokens):
+    model = build(layer_types=LAYERS)
+    with wy_ops.patch_transformers("triton"):
+        cache = cache_of(model(tokens(2, 3)))
+        states = cache.layers[0].conv_states
+        states[0] = states[0][:1].expand_as(states[0])
+        with pytest.raises(RuntimeError, match="single memory location"):
+            model(tokens(2, 1), past_key_values=cache)
+
+
+def test_too_large_a_head_is_named(build, tokens):
+    model = build(layer_types=LAYERS, linear_key_head_dim=512)
+    with wy_ops.patch_transformers("triton"), pytest.raises(ValueError, match=r"256, got 512"):
+        model(tokens(1, 3), use_cache=False)

@@ -7,7 +7,7 @@ import torch
 
 import wy_ops
 from ops_common.testing._accuracy import TOLERANCES, assert_alike, differentiate, relative_error
-from wy_ops._integrations.transformers.families import FUNCTIONS
+from wy_ops._integrations.transformers.adapters import FUNCTIONS
 
 from .conftest import (
     assert_same,

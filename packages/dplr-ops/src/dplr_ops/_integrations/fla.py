@@ -14,6 +14,7 @@ from ops_common._integrations.fla import (
     in_registry,
     operation_registry,
     require_fla,
+    returning,
 )
 from ops_common._integrations.patch import Patch
 from ops_common._runtime.backends import Backend, check_backend
@@ -28,7 +29,7 @@ def _chunk(backend: Backend, q: Tensor, k: Tensor, v: Tensor, *args: Any, **keyw
     if given.get("cp_context") is not None or "head_first" in given or not heads_fit(k, v):
         return None
     options = {name: given[name] for name in _CHUNK if name in given}
-    return functools.partial(chunk_dplr_delta_rule, q, k, v, **options, backend=backend)
+    return returning(q.dtype, chunk_dplr_delta_rule, q, k, v, **options, backend=backend)
 
 
 def _recurrent(op: Any, backend: Backend, *args: Any) -> Any:
@@ -36,7 +37,7 @@ def _recurrent(op: Any, backend: Backend, *args: Any) -> Any:
     *tensors, _scale, _state, _output_final_state, reverse, _cu_seqlens = args
     v = tensors[2 if op is fused_recurrent_dplr_delta_rule else 3]
     fits = not reverse and heads_fit(tensors[0], v)
-    return functools.partial(op, *args, backend=backend) if fits else None
+    return returning(v.dtype, op, *args, backend=backend) if fits else None
 
 
 def patch_fla(backend: Backend = "auto") -> Patch:

@@ -18,6 +18,7 @@ from ops_common._linear.pools import PoolIndices
 from ops_common._runtime.backends import Backend
 from ops_common._runtime.checks import check_flag
 from ops_common._runtime.dispatch import needs_gradient
+from ops_common._runtime.dtensor import any_dtensor
 from ops_common._runtime.dtypes import accumulator, autocast
 from ops_common._runtime.varlen import check_cu_seqlens
 
@@ -128,6 +129,8 @@ def fused_mul_recurrent_rwkv7(
     """
     _refuse_reverse(reverse)
     check_rows({"r": r, "w": w, "k": k, "v": v, "kk": kk, "a": a})
+    if any_dtensor([kk]) != any_dtensor([a]):
+        raise ValueError("kk and a must both be DTensors or both be plain tensors, got one of each")
     r, k, v, kk, a = map(autocast, (r, k, v, kk, a))
     if cu_seqlens is not None and needs_gradient((kk, a)):
         # Rows past the last offset may hold NaN, and must still get a gradient of zero.

@@ -23,7 +23,8 @@ def _positions(call: Call, x: Tensor) -> Tensor:
     tokens = torch.arange(first, first + x.shape[1], device=x.device)
     if call.cu_seqlens is None:
         return tokens[None]
-    starts = call.cu_seqlens.to(x.device, torch.int64).contiguous()
+    # The clone lets the caller edit pinned offsets while the copy is still queued.
+    starts = call.cu_seqlens.clone().to(x.device, torch.int64, non_blocking=True).contiguous()
     return (tokens - starts[torch.searchsorted(starts, tokens, right=True) - 1])[None]
 
 

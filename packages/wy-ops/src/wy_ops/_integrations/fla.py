@@ -12,6 +12,7 @@ from ops_common._integrations.fla import (
     in_registry,
     operation_registry,
     require_fla,
+    returning,
 )
 from ops_common._integrations.patch import Patch
 from ops_common._runtime.backends import Backend, check_backend
@@ -38,7 +39,7 @@ def _chunk(backend: Backend, q: Tensor, k: Tensor, v: Tensor, *args: Any, **keyw
     if given.get("cp_context") is not None or "head_first" in given or not heads_fit(k, v):
         return None
     options = {name: given[name] for name in (*_CHUNK, *_KEYWORDS) if name in given}
-    return functools.partial(chunk_gated_delta_rule, q, k, v, **options, backend=backend)
+    return returning(q.dtype, chunk_gated_delta_rule, q, k, v, **options, backend=backend)
 
 
 def _recurrent(backend: Backend, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Any:
@@ -48,7 +49,7 @@ def _recurrent(backend: Backend, q: Tensor, k: Tensor, v: Tensor, *args: Any) ->
     if per_channel or options["beta"].shape != v.shape[:3] or not heads_fit(k, v):
         return None
     options |= {"use_gate_in_kernel": options["A_log"] is not None, "backend": backend}
-    return functools.partial(fused_recurrent_gated_delta_rule, q, k, v, **options)
+    return returning(v.dtype, fused_recurrent_gated_delta_rule, q, k, v, **options)
 
 
 def patch_fla(backend: Backend = "auto") -> Patch:

@@ -10,7 +10,15 @@ from ops_common._modules.layer import FEW_TOKENS
 from ops_common._modules.norm import rms_norm_gated
 from ops_common._runtime.aliasing import guard_aliases
 from ops_common._runtime.backends import Backend, choose_backend
-from ops_common._runtime.checks import FLOAT, check_shape, check_type
+from ops_common._runtime.checks import (
+    FLOAT,
+    MAX_HEAD_SIZE,
+    MAX_VALUE_SIZE,
+    check_head_size,
+    check_integer,
+    check_shape,
+    check_type,
+)
 from ops_common._runtime.custom_op import has_tokens
 from ops_common._runtime.distributed import Group
 from ops_common._runtime.dtypes import autocast
@@ -45,6 +53,8 @@ def _check(p: Mixer) -> None:
         if x.shape != shape or x.device != p.z.device:
             check_type(name, x, FLOAT, p.z.device)
             check_shape(name, x, layout, shape)
+    check_integer("the key size", p.key, 1, MAX_HEAD_SIZE)
+    check_head_size("v", p.z, MAX_VALUE_SIZE)
     key_heads = p.key_heads
     if key_heads < 1 or heads % key_heads or channels != 2 * key_heads * p.key + heads * value:
         raise ValueError(

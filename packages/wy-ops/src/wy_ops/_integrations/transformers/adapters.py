@@ -142,3 +142,12 @@ def convolution(
     if activation is not None and not fused:
         y = importlib.import_module("transformers.activations").ACT2FN[activation](y)
     return y.transpose(1, 2)
+
+
+# The layers look these up on every call. Transformers' choice of fla, causal-conv1d or a hub
+# kernel is made inside them, so it is replaced too.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "torch_chunk_gated_delta_rule": chunked_rule,
+    "torch_recurrent_gated_delta_rule": recurrent_rule,
+    "causal_conv1d_fn": convolution,
+}

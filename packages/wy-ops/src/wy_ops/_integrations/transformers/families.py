@@ -3,14 +3,15 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from ops_common._integrations.patch import Change, wrapped
 from ops_common._runtime.backends import Backend
-from wy_ops._integrations.transformers import adapters, fusion, handlers, rollback
+from wy_ops._integrations.transformers import fusion, handlers, rollback
+from wy_ops._integrations.transformers.adapters import FUNCTIONS
 from wy_ops._integrations.transformers.calls import intercept
 
 TESTED = (
@@ -23,14 +24,6 @@ TESTED = (
     "qwen4_exp",
     "qwen4_moe",
 )
-
-# The layers look these up on every call. Transformers' choice of fla, causal-conv1d or a hub
-# kernel is made inside them, so it is replaced too.
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "torch_chunk_gated_delta_rule": adapters.chunked_rule,
-    "torch_recurrent_gated_delta_rule": adapters.recurrent_rule,
-    "causal_conv1d_fn": adapters.convolution,
-}
 
 
 class Family(NamedTuple):
@@ -89,7 +82,9 @@ def _fused(family: Family, backend: Backend) -> Iterator[Change]:
         return inner and package in ("transformers", "kernels", "wy_ops")
 
     if is_stock(norm.forward):
-        yield norm, "forward", fusion.norm_forward(backend, norm.forward)
+        ours = fusion.norm_forward(backend, norm.forward)
+        yield norm, "forward", ours
+        yield norm, "_wy_ops_norm", ours
         if is_stock(family.linear_layer.forward):
             forward = functools.partial(fusion.layer_forward, backend, norm)
             yield family.linear_layer, "_wy_ops_forward", staticmethod(forward)

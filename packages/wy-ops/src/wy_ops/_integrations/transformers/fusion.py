@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ops_common._linear.pools import is_expanded
 from ops_common._modules.conv import MAX_WIDTH
 from ops_common._modules.norm import rms_norm_gated
 from ops_common._runtime.backends import Backend
-from wy_ops._integrations.transformers.adapters import OPTIONS, VISIT
+from wy_ops._integrations.transformers.adapters import FUNCTIONS, OPTIONS, VISIT
 from wy_ops._integrations.transformers.packing import cache_of
 from wy_ops._ops.mixer import States, mix
 from wy_ops._problems import Mixer
@@ -50,6 +51,17 @@ def _only_holds_a_weight(module: Any) -> bool:
     return plain and not (hooked or module._backward_pre_hooks or "forward" in module.__dict__)
 
 
+def _still_ours(module: Any, norm_class: Any) -> bool:
+    """Whether nobody has since wrapped what the stock `forward` would call."""
+    everywhere = nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return False
+    adapted = all(
+        getattr(getattr(module, name), "func", None) is x for name, x in FUNCTIONS.items()
+    )
+    return adapted and norm_class.forward is norm_class._wy_ops_norm
+
+
 def _is_stock(layer: Any, norm: Any, norm_class: Any) -> bool:
     conv = layer.conv1d
     if type(conv) is not nn.Conv1d or type(norm) is not norm_class:
@@ -72,6 +84,7 @@ def _step_states(layer: Any, x: Tensor, cache: Any) -> States | None:
     channels, _, width = layer.conv1d.weight.shape
     fits = state is not None and state.shape == (x.shape[0], *heads)
     fits = fits and conv_state.shape == (x.shape[0], channels, width)
+    fits = fits and not is_expanded(conv_state) and not is_expanded(state)
     return (conv_state, state) if fits and conv_state.device == state.device == x.device else None
 
 
@@ -85,9 +98,10 @@ def layer_forward(
     unusual = any(name in call for name in (*OPTIONS, "cp_group")) or VISIT not in call
     if unusual or (cache is not None and states is None) or not _is_stock(layer, norm, norm_class):
         return stock()
+    if not _still_ours(module := sys.modules[norm_class.__module__], norm_class):
+        return stock()
 
     call[VISIT].reached_convolution = call[VISIT].reached_rule = True
-    module = sys.modules[norm_class.__module__]
     x, offsets = (
         module.apply_mask_to_padding_states(x, call.get("attention_mask")),
         call.get("cu_seq_lens_q"),

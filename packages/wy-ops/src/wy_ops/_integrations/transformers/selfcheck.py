@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ops_common._integrations.patch import Patch
-from wy_ops._integrations.transformers.families import FUNCTIONS, Family, changes
+from wy_ops._integrations.transformers.adapters import FUNCTIONS
+from wy_ops._integrations.transformers.families import Family, changes
 from wy_ops._integrations.transformers.tiny import VOCABULARY, tiny_model
 
 # Rounding in float32 gives under 1e-4, and a leak or a stale state over 1e-1.
