@@ -3,7 +3,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ops_common._kernels.interpreter import mend_bfloat16
+from ops_common._kernels.interpreter import mend_interpreter
 from ops_common._kernels.operands import aligned, operand, pointer_operand, staged
 from ops_common._kernels.tile import gather_rows, load_tile, masked_exp2, open_rows, store_tile
 from ops_common._runtime import gpu
@@ -12,7 +12,7 @@ from ops_common._runtime import gpu
 @pytest.fixture(autouse=True)
 def mended():
     if gpu.interpreting():
-        mend_bfloat16()
+        mend_interpreter()
 
 
 @triton.jit

@@ -1,7 +1,9 @@
-"""Right bfloat16 results under `TRITON_INTERPRET=1`.
+"""Right results under `TRITON_INTERPRET=1`.
 
 Triton's interpreter keeps bfloat16 as 16-bit integers: it multiplies and adds those integers, and
-truncates where a GPU rounds. The wrappers here go through float32 instead.
+truncates where a GPU rounds. The wrappers here go through float32 instead. It also gives a
+comparison its operands' type, so that a scalar condition broadcasts to a mask of integers, which
+Triton 3.9 refuses.
 """
 
 import functools
@@ -25,7 +27,7 @@ def _narrow(x: Any) -> Any:
 
 
 @functools.cache
-def mend_bfloat16() -> None:
+def mend_interpreter() -> None:
     builder = InterpreterBuilder
     dot, binary, cast = builder.create_dot, builder.binary_op, builder.cast_impl
 
@@ -34,8 +36,9 @@ def mend_bfloat16() -> None:
 
     def binary_op(self: Any, a: Any, b: Any, op: Any) -> Any:
         result = binary(self, _widen(a), _widen(b), op)
-        is_number = a.dtype.scalar == tl.bfloat16 and result.data.dtype != np.bool_
-        return _narrow(result) if is_number else result
+        if result.data.dtype == np.bool_:
+            return TensorHandle(result.data, tl.int1)
+        return _narrow(result) if a.dtype.scalar == tl.bfloat16 else result
 
     def cast_impl(self: Any, x: Any, dtype: Any) -> Any:
         return _narrow(_widen(x)) if dtype.scalar == tl.bfloat16 else cast(self, _widen(x), dtype)

@@ -46,9 +46,9 @@ def load_backend(package: str, backend: str, operand: Tensor) -> ModuleType:
     if importlib.util.find_spec("triton") is None:
         raise ValueError("backend 'triton' needs the triton package; install it or pass 'torch'")
     if gpu.interpreting():
-        from ops_common._kernels.interpreter import mend_bfloat16
+        from ops_common._kernels.interpreter import mend_interpreter
 
-        mend_bfloat16()
+        mend_interpreter()
     elif operand.device.type not in TRITON_DEVICES:
         raise ValueError(
             f"backend='triton' needs GPU tensors, got tensors on {operand.device}; "
