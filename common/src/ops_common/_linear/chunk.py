@@ -36,7 +36,14 @@ from ops_common._runtime.distributed import (
 )
 from ops_common._runtime.dtensor import any_dtensor, on_local_shards
 from ops_common._runtime.dtypes import accumulator, autocast, promote
-from ops_common._runtime.problems import gradients_of, save_problem, saved_problem, schema, take
+from ops_common._runtime.problems import (
+    float_tensors,
+    gradients_of,
+    save_problem,
+    saved_problem,
+    schema,
+    take,
+)
 from ops_common._runtime.varlen import for_kernels, own_cu_seqlens
 
 
@@ -86,7 +93,6 @@ class Chunked:
     ) -> None:
         self.package, self.problem, self.operands, self.heads = package, problem, operands, heads
         self.activated, self._saved = activated, saved
-        self.floats = *input_names(problem), "initial_state"
         self._gates = [name for name in input_names(problem) if name not in operands]
         self._compared = [name for name in problem._fields if name not in ("cu_seqlens", "scale")]
         self._name = f"{package.removesuffix('_ops')}_delta_rule"
@@ -204,22 +210,18 @@ class Chunked:
     def _gradients(self, ctx: Any, d_out: Tensor, d_final_state: Tensor | None = None) -> Any:
         p, saved = saved_problem(ctx)
         grads = self._backward_op(ctx.backend, *p, *ctx.shard, saved, d_out, d_final_state)
-        return gradients_of(p, self.present(p), grads)
-
-    def present(self, p: Any) -> dict[str, Tensor]:
-        """The float tensors that a problem has."""
-        return {name: x for name in self.floats if (x := getattr(p, name)) is not None}
+        return gradients_of(p, float_tensors(p), grads)
 
     def _allocate_grads(self, backend: str, *args: Any) -> list[Tensor]:
         return [
             dense_like(x) if x.dim() == 4 and name != "initial_state" else x.new_empty(x.shape)
-            for name, x in self.present(take(self.problem, args)).items()
+            for name, x in float_tensors(take(self.problem, args)).items()
         ]
 
     def _backward(self, backend: str, *args: Any) -> list[Tensor]:
         p, shard, (saved, d_out, d_final_state) = self._parse(args)
         outputs = self._allocate_grads(backend, *args)
-        grads = gradients_of(p, self.present(p), outputs)
+        grads = gradients_of(p, float_tensors(p), outputs)
         if has_tokens(p.v, p.cu_seqlens):
             module = load_backend(self.package, backend, p.v)
             p, cp = _within_shard(shard, p)

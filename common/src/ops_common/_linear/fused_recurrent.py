@@ -30,7 +30,14 @@ from ops_common._runtime.dispatch import is_plain, needs_gradient
 from ops_common._runtime.dtensor import any_dtensor, on_local_shards
 from ops_common._runtime.dtypes import accumulator, autocast, autocast_type, common_type
 from ops_common._runtime.plans import opaque, planned
-from ops_common._runtime.problems import gradients_of, save_problem, saved_problem, schema, take
+from ops_common._runtime.problems import (
+    float_tensors,
+    gradients_of,
+    save_problem,
+    saved_problem,
+    schema,
+    take,
+)
 from ops_common._runtime.varlen import checked_cu_seqlens
 
 Results = tuple[Tensor, Tensor | None]
@@ -200,7 +207,7 @@ class FusedRecurrent:
 
     def _gradients(self, ctx: Any, *incoming: Tensor) -> list[Tensor | None]:
         p, _ = saved_problem(ctx)
-        leaves = {n: x.detach().requires_grad_() for n, x in self._chunked.present(p).items()}
+        leaves = {n: x.detach().requires_grad_() for n, x in float_tensors(p).items()}
         with torch.enable_grad(), torch.autocast(p.v.device.type, enabled=False):
             results = self._chunked(p._replace(**leaves), len(incoming) > 1, ctx.backend)
         outputs = [x for x in results if x is not None]

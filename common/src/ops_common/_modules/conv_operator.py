@@ -9,10 +9,17 @@ from ops_common._linear.pools import NO_POOL, PoolIndices, Requests
 from ops_common._modules._problems import Convolution
 from ops_common._runtime.backends import either_backend, load_backend
 from ops_common._runtime.custom_op import define, define_differentiable, define_update, has_tokens
-from ops_common._runtime.problems import gradients_of, save_problem, saved_problem, schema, take
+from ops_common._runtime.problems import (
+    float_tensors,
+    gradients_of,
+    save_problem,
+    saved_problem,
+    schema,
+    take,
+)
 from ops_common._runtime.varlen import checked_cu_seqlens
 
-PACKAGE, _FLOATS = "ops_common._modules", ("x", "weight", "bias", "residual", "initial_state")
+PACKAGE = "ops_common._modules"
 
 
 def _parse(args: tuple[Any, ...]) -> tuple[Convolution, tuple[Any, ...]]:
@@ -63,17 +70,13 @@ def _run(backend: str, training: bool, *args: Any) -> list[Tensor]:
     return _forward(backend, training, *_with_checked_offsets(backend, p), *rest)
 
 
-def _present(p: Convolution) -> dict[str, Tensor]:
-    return {name: x for name in _FLOATS if (x := getattr(p, name)) is not None}
-
-
 def _allocate_grads(backend: str, *args: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in _present(take(Convolution, args)).values()]
+    return [x.new_empty(x.shape) for x in float_tensors(take(Convolution, args)).values()]
 
 
 def _fill_grads(backend: str, *args: Any) -> list[Tensor]:
     (p, (dy, d_final_state)), outputs = _parse(args), _allocate_grads(backend, *args)
-    grads = gradients_of(p, _present(p), outputs)
+    grads = gradients_of(p, float_tensors(p), outputs)
     if has_tokens(p.x, p.cu_seqlens):
         load_backend(PACKAGE, backend, p.x).convolve_backward(p, dy, d_final_state, grads)
     else:
@@ -105,7 +108,7 @@ def _save(ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
 
 def _gradients(ctx: Any, dy: Tensor, d_final_state: Tensor | None = None) -> Any:
     p, _ = saved_problem(ctx)
-    return gradients_of(p, _present(p), _backward(ctx.backend, *p, dy, d_final_state))
+    return gradients_of(p, float_tensors(p), _backward(ctx.backend, *p, dy, d_final_state))
 
 
 convolve = define_differentiable(

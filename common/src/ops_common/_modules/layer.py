@@ -1,10 +1,11 @@
 """What the `nn` layers share: their calling convention, padding, and the recurrent cache."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ops_common._linear.pools import is_expanded
 from ops_common._runtime.checks import (
@@ -16,6 +17,7 @@ from ops_common._runtime.checks import (
     check_type,
 )
 from ops_common._runtime.distributed import Group
+from ops_common._runtime.dtypes import accumulator
 from ops_common._runtime.varlen import check_cu_seqlens
 
 # Up to this many tokens a row, the recurrent ops are faster than the chunked ones.
@@ -56,19 +58,6 @@ class RecurrentCache:
         """Start a new sequence in every row."""
         self.conv_state.zero_()
         self.recurrent_state.zero_()
-
-
-def check_cache(cache: Any, x: Tensor, conv_shape: list[int], state_shape: list[int]) -> None:
-    if not isinstance(cache, RecurrentCache):
-        raise TypeError(f"cache must come from this layer's new_cache, got {type(cache).__name__}")
-    for name, state, layout, shape in [
-        ("cache.conv_state", cache.conv_state, "N, D, W", conv_shape),
-        ("cache.recurrent_state", cache.recurrent_state, "N, H, K, V", state_shape),
-    ]:
-        check_type(name, state, FLOAT, x.device)
-        check_shape(name, state, layout, shape)
-        if is_expanded(state):
-            raise ValueError(f"{name} must have no expanded axis, got strides {state.stride()}")
 
 
 class Call(NamedTuple):
@@ -116,6 +105,44 @@ def check_call(x: Any, hidden_size: int, call: Call, attention_mask: Any) -> Non
         )
     if attention_mask is not None:
         _check_mask(attention_mask, x, call)
+
+
+class RecurrentLayer(nn.Module, abc.ABC):
+    """A layer whose cache is a `RecurrentCache`."""
+
+    hidden_size: int
+
+    @abc.abstractmethod
+    def _state_shapes(self, sequences: int) -> tuple[list[int], list[int]]:
+        """Those of the cache's two tensors."""
+
+    def new_cache(self, batch: int, max_len: int | None = None) -> RecurrentCache:
+        """For `batch` new sequences. Its size does not depend on `max_len`."""
+        conv, state = self._state_shapes(check_integer("batch", batch, 0, MAX_LENGTH))
+        # The layer's own parameters come first, and unlike its projections are never quantised.
+        like = next(self.parameters())
+        return RecurrentCache(
+            torch.zeros(conv, dtype=like.dtype, device=like.device),
+            torch.zeros(state, dtype=accumulator(like.dtype), device=like.device),
+        )
+
+    def _check_call(self, x: Any, call: Call, attention_mask: Any) -> None:
+        check_call(x, self.hidden_size, call, attention_mask)
+        if (cache := call.cache) is None:
+            return
+        if not isinstance(cache, RecurrentCache):
+            raise TypeError(
+                f"cache must come from this layer's new_cache, got {type(cache).__name__}"
+            )
+        conv_shape, state_shape = self._state_shapes(call.sequences(x))
+        for name, state, layout, shape in [
+            ("cache.conv_state", cache.conv_state, "N, D, W", conv_shape),
+            ("cache.recurrent_state", cache.recurrent_state, "N, H, K, V", state_shape),
+        ]:
+            check_type(name, state, FLOAT, x.device)
+            check_shape(name, state, layout, shape)
+            if is_expanded(state):
+                raise ValueError(f"{name} must have no expanded axis, got strides {state.stride()}")
 
 
 def without_padding(

@@ -12,20 +12,22 @@ from ops_common._runtime.backends import Backend, choose_backend, filled_by
 from ops_common._runtime.checks import FLOAT, check_shape, check_type
 from ops_common._runtime.custom_op import define, define_differentiable
 from ops_common._runtime.dtypes import autocast
-from ops_common._runtime.problems import gradients_of, save_problem, saved_problem, schema
+from ops_common._runtime.problems import (
+    float_tensors,
+    gradients_of,
+    save_problem,
+    saved_problem,
+    schema,
+)
 
 # A program holds whole rows.
 MAX_ROW = 16_384
 
-_PACKAGE, _FLOATS = "ops_common._modules", ("x", "g", "weight", "bias")
-
-
-def _present(p: Norm) -> dict[str, Tensor]:
-    return {name: x for name in _FLOATS if (x := getattr(p, name)) is not None}
+_PACKAGE = "ops_common._modules"
 
 
 def _allocate_grads(p: Norm, dy: Tensor) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in _present(p).values()]
+    return [x.new_empty(x.shape) for x in float_tensors(p).values()]
 
 
 _backward = define(
@@ -42,7 +44,7 @@ def _save(ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
 
 def _gradients(ctx: Any, dy: Tensor) -> Any:
     p, _ = saved_problem(ctx)
-    return gradients_of(p, _present(p), _backward(ctx.backend, *p, dy))
+    return gradients_of(p, float_tensors(p), _backward(ctx.backend, *p, dy))
 
 
 _run, _allocate = filled_by(_PACKAGE, "norm", Norm, lambda p: [p.x.new_empty(p.x.shape)])

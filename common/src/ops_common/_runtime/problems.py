@@ -5,6 +5,8 @@ from typing import Any, get_type_hints
 
 from torch import Tensor
 
+from ops_common._runtime.plans import is_tensor
+
 _TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -25,6 +27,12 @@ def tensor_names(problem: type) -> tuple[str, ...]:
     """The fields that hold a tensor, or may."""
     hints = get_type_hints(problem)
     return tuple(name for name, kind in hints.items() if _TYPES[kind].startswith("Tensor"))
+
+
+def float_tensors(p: Any) -> dict[str, Tensor]:
+    """By name, the tensors of a problem that get a gradient."""
+    fields = zip(p._fields, p, strict=True)
+    return {name: x for name, x in fields if is_tensor(x) and x.dtype.is_floating_point}
 
 
 def take(record: Any, args: Iterable[Any]) -> Any:

@@ -12,8 +12,7 @@ from ops_common._modules.layer import (
     FEW_TOKENS,
     Call,
     RecurrentCache,
-    check_cache,
-    check_call,
+    RecurrentLayer,
     check_size,
     without_padding,
 )
@@ -29,7 +28,6 @@ from ops_common._runtime.checks import (
     check_type,
 )
 from ops_common._runtime.distributed import Group, failing_together
-from ops_common._runtime.dtypes import accumulator
 
 # Each projection's share of the token shift, and the power in its initial value.
 _BLENDS = {"x_r": 0.2, "x_w": 0.9, "x_k": 0.7, "x_v": 0.7, "x_a": 0.9, "x_g": 0.2}
@@ -59,7 +57,7 @@ class _LowRank(nn.Module):
         return self.lora(x)
 
 
-class RWKV7(nn.Module):
+class RWKV7(RecurrentLayer):
     """RWKV-7's time mixing. Its parameters have the names and shapes of fla's `RWKV7Attention`.
 
     Every layer after the first blends its values with the first layer's:
@@ -158,15 +156,6 @@ class RWKV7(nn.Module):
         state = [sequences, self.num_heads, self.head_dim, self.head_dim]
         return [sequences, self.hidden_size, 1], state
 
-    def new_cache(self, batch: int, max_len: int | None = None) -> RecurrentCache:
-        """For `batch` new sequences. Its size does not depend on `max_len`."""
-        shift, state = self._state_shapes(check_integer("batch", batch, 0, MAX_LENGTH))
-        like = self.k_k
-        return RecurrentCache(
-            torch.zeros(shift, dtype=like.dtype, device=like.device),
-            torch.zeros(state, dtype=accumulator(like.dtype), device=like.device),
-        )
-
     def forward(
         self,
         x: Tensor,
@@ -190,9 +179,7 @@ class RWKV7(nn.Module):
         """
         call = Call(cache, cu_seqlens, cp_group)
         with failing_together(cp_group):
-            check_call(x, self.hidden_size, call, attention_mask)
-            if cache is not None:
-                check_cache(cache, x, *self._state_shapes(call.sequences(x)))
+            self._check_call(x, call, attention_mask)
             return_v_first = check_flag("return_v_first", return_v_first)
             self._check_v_first(v_first, x)
         y, *own = without_padding(self._run, call, attention_mask, x, v_first)

@@ -78,5 +78,5 @@ def recompute(outputs: list[Tensor], p: Representation, Aw: Tensor, Au: Tensor) 
 
 
 def represent_backward(outputs: list[Tensor], p: Representation, g: Tensor, *rest: Tensor) -> None:
-    inputs, rows, d_gates = (g.contiguous(), *map(aligned, rest)), outputs[:2], outputs[2:]
-    _by_chunk(representation.grad_represent, p, rows, lambda out: [*inputs, *out], d_gates)
+    inputs, (dk, dv, d_beta, dg) = (g.contiguous(), *map(aligned, rest)), outputs
+    _by_chunk(representation.grad_represent, p, (dk, dv), lambda out: [*inputs, *out], (d_beta, dg))

@@ -177,7 +177,7 @@ def _wy_grad_represent(
 
 def _launch(kernel: Any, name: str, chunks: Chunks, tensors: list[Any]) -> None:
     """`tensors` are the kernel's. Those with four axes are aligned `[B, T, H, D]`."""
-    k, v = tensors[:2]
+    k, v, *_ = tensors
     config = TABLE.lookup(name, k.itemsize, min(max(k.shape[3], v.shape[3]), MAX_HEAD_SIZE))
     launch(
         kernel,

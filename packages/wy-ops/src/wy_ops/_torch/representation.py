@@ -53,9 +53,11 @@ def recompute(outputs: list[Tensor], p: Representation, Aw: Tensor, Au: Tensor) 
         x.write(outputs, x.read_matrix(Aw) @ (x.beta * x.k), x.read_matrix(Au) @ (x.beta * x.v))
 
 
-def represent_backward(outputs: list[Tensor], p: Representation, g: Tensor, *rest: Tensor) -> None:
+def represent_backward(
+    outputs: list[Tensor], p: Representation, g: Tensor, Aw: Tensor, d_w: Tensor, d_u: Tensor
+) -> None:
     for c in _groups(p):
-        plain, dw, du = c.read_matrix(rest[0]), *map(c.read, rest[1:])
+        plain, dw, du = c.read_matrix(Aw), c.read(d_w), c.read(d_u)
         decay = c.decay(g)
         from_u = du @ c.v.mT * decay
         x = dw @ c.k.mT + from_u

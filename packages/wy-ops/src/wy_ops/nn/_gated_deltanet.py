@@ -9,8 +9,7 @@ from ops_common._modules.conv import MAX_WIDTH
 from ops_common._modules.layer import (
     Call,
     RecurrentCache,
-    check_cache,
-    check_call,
+    RecurrentLayer,
     check_size,
     without_padding,
 )
@@ -18,18 +17,15 @@ from ops_common._modules.norm import check_eps
 from ops_common._runtime.backends import Backend, check_backend
 from ops_common._runtime.checks import (
     MAX_HEAD_SIZE,
-    MAX_LENGTH,
     MAX_VALUE_SIZE,
     check_flag,
-    check_integer,
 )
 from ops_common._runtime.distributed import Group, failing_together
-from ops_common._runtime.dtypes import accumulator
 from wy_ops._ops.mixer import mix
 from wy_ops._problems import Mixer
 
 
-class GatedDeltaNet(nn.Module):
+class GatedDeltaNet(RecurrentLayer):
     """Gated DeltaNet's token mixer: a short convolution, the gated delta rule and a gated norm.
 
     The parameters have the names and shapes of Qwen3.5's layer in Hugging Face transformers.
@@ -104,15 +100,6 @@ class GatedDeltaNet(nn.Module):
         state = [sequences, self.num_v_heads, self.head_dim, self.head_v_dim]
         return [sequences, channels, self.conv_size], state
 
-    def new_cache(self, batch: int, max_len: int | None = None) -> RecurrentCache:
-        """For `batch` new sequences. Its size does not depend on `max_len`."""
-        conv, state = self._state_shapes(check_integer("batch", batch, 0, MAX_LENGTH))
-        like = self.conv1d.weight
-        return RecurrentCache(
-            torch.zeros(conv, dtype=like.dtype, device=like.device),
-            torch.zeros(state, dtype=accumulator(like.dtype), device=like.device),
-        )
-
     def forward(
         self,
         x: Tensor,
@@ -132,9 +119,7 @@ class GatedDeltaNet(nn.Module):
         """
         call = Call(cache, cu_seqlens, cp_group)
         with failing_together(cp_group):
-            check_call(x, self.hidden_size, call, attention_mask)
-            if cache is not None:
-                check_cache(cache, x, *self._state_shapes(call.sequences(x)))
+            self._check_call(x, call, attention_mask)
         return without_padding(self._run, call, attention_mask, x)[0]
 
     def _run(self, call: Call, x: Tensor) -> list[Tensor]:
