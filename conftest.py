@@ -37,7 +37,9 @@ def pytest_configure(config):
 
 
 def _runs_kernels(item):
-    named = any("triton" in name for name in item.fixturenames) or item.path.stem == "test_tables"
+    named = any("triton" in name for name in item.fixturenames) or item.path.stem.endswith(
+        "_tables"
+    )
     return named or item.callspec.params.get("backend") == "triton" or "offline" in item.keywords
 
 

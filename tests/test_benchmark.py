@@ -7,7 +7,18 @@ import pytest
 import torch
 
 from tests.benchmarks import __main__ as command
-from tests.benchmarks import changing, charts, curves, dplr, eva, measure, parallel, schedule, wy
+from tests.benchmarks import (
+    changing,
+    charts,
+    curves,
+    dplr,
+    eva,
+    measure,
+    modules,
+    parallel,
+    schedule,
+    wy,
+)
 from wy_ops import compat
 
 SMALL = eva.Row(1, 256, heads=2, head_size=32, window=64, chunk=2, document_ends=(5, 150, 256))
@@ -150,3 +161,12 @@ def test_a_worker_imports_from_a_checkout_or_a_folder(tmp_path):
     with schedule.start_worker([tmp_path / "checkout", tmp_path / "plain"]) as worker:
         found = worker.map(pkgutil.resolve_name, ["first:NAME", "second:NAME"])
     assert found == ["checkout/packages/a/src", "plain"]
+
+
+@pytest.mark.parametrize(
+    ("name", "passes"), [("causal_conv1d", (2, 5)), ("rms_norm_gated", (3, 8))]
+)
+def test_a_modules_floor_and_error(name, passes):
+    case = modules.CASES[name]
+    assert case.passes() == passes
+    assert 1e-4 < modules.worst_error(case, case.ours, case.inputs((1, 9), "cpu")) < 6e-3

@@ -14,7 +14,7 @@ import torch
 FOLDER = Path(__file__).parents[1] / "docs/examples/byte_lm"
 SMALL = ["--steps=40", "--context=96", "--window=32", "--width=64", "--heads=2", "--layers=1"]
 TEXT = b"one small document, na\xefve\r\n\r\n\r\nand another\n\n\n" * 9
-MIXERS = pytest.mark.parametrize("mixer", ["eva", "gated-delta", "rwkv7"])
+MIXERS = pytest.mark.parametrize("mixer", ["eva", "gated-delta", "kda", "rwkv7"])
 
 
 @pytest.fixture(scope="module")

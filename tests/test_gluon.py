@@ -12,10 +12,11 @@ from ops_common.testing._offline import CARDS, compiling_for, defects
 from ops_common.testing._op import Op, plain_kernels
 
 EVA, GATED, RWKV = "eva_attention", "chunk_gated_delta_rule", "chunk_rwkv7"
-DPLR = "chunk_dplr_delta_rule"
+DPLR, KDA = "chunk_dplr_delta_rule", "chunk_kda"
 ALL_EVA = {"_eva_forward", "_eva_grad_q", "_eva_grad_kv"}
 ALL_GATED = {"_wy_prepare", "_wy_scan", "_wy_gradients"}
 ALL_DPLR = {"_dplr_prepare", "_dplr_levels", "_dplr_scan", "_dplr_gradients"}
+ALL_KDA = {"_kda_prepare", "_wy_scan", "_kda_gradients"}
 # The op, its type, key and value size, and the kernels that are in Gluon.
 CASES = [
     (EVA, torch.bfloat16, 128, 128, ALL_EVA),
@@ -29,6 +30,9 @@ CASES = [
     (DPLR, torch.bfloat16, 24, 40, ALL_DPLR),
     (DPLR, torch.bfloat16, 48, 100, ALL_DPLR - {"_dplr_gradients"}),
     (RWKV, torch.bfloat16, 128, 72, {"_dplr_gradients"}),
+    (KDA, torch.bfloat16, 128, 128, ALL_KDA),
+    (KDA, torch.bfloat16, 120, 40, ALL_KDA),
+    (KDA, torch.bfloat16, 128, 192, ALL_KDA - {"_kda_gradients"}),
 ]
 EACH_CASE = pytest.mark.parametrize(("name", "dtype", "key", "value", "twins"), CASES)
 
@@ -102,7 +106,7 @@ def test_both_twins_are_accurate_and_alike(name, dtype, key, value, twins, packe
         assert relative_error(x, plain[result]) < TOLERANCES[dtype][0], result
 
 
-@pytest.fixture(params=[(EVA, 128), (GATED, 128), (DPLR, 64)], ids=lambda x: x[0])
+@pytest.fixture(params=[(EVA, 128), (GATED, 128), (DPLR, 64), (KDA, 128)], ids=lambda x: x[0])
 def op(request):
     """The contract's examples are float32, and so reach no Gluon kernel. These do."""
     name, size = request.param

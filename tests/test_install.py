@@ -36,9 +36,11 @@ OPS = {
     "wy-ops": ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule", "wy_prepare"],
     "dplr-ops": [
         "chunk_dplr_delta_rule",
+        "chunk_kda",
         "chunk_rwkv7",
         "fused_mul_recurrent_rwkv7",
         "fused_recurrent_dplr_delta_rule",
+        "fused_recurrent_kda",
         "fused_recurrent_rwkv7",
     ],
 }

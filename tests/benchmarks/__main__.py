@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import triton
 
-from tests.benchmarks import changing, charts, curves, dplr, eva, measure, schedule, wy
+from tests.benchmarks import changing, charts, curves, dplr, eva, kda, measure, schedule, wy
 from tests.benchmarks.rows import Contender, Row
 
-ROWS: dict[str, Any] = eva.ROWS | wy.ROWS | dplr.ROWS
+ROWS: dict[str, Any] = eva.ROWS | wy.ROWS | dplr.ROWS | kda.ROWS
 
 
 def groups(contenders: dict[str, dict[str, Contender]]) -> list[list[tuple[str, str]]]:

@@ -15,7 +15,7 @@ import opregistry
 from eva_ops import EvaCache, eva_attention, eva_decode
 from ops_common.testing._accuracy import relative_error
 from ops_common.testing._examples import is_float
-from tests.benchmarks import dplr, measure, wy
+from tests.benchmarks import dplr, kda, measure, wy
 
 Line = tuple[str, str, float, float | None, float]
 """The op, the case, its microseconds, the bytes that it must move, and its error."""
@@ -26,6 +26,7 @@ RULES: dict[str, tuple[Callable[[int], Any], dict[str, Any]]] = {
         {"use_qk_l2norm_in_kernel": True},
     ),
     "fused_recurrent_rwkv7": (lambda batch: dplr.Row(batch, 1, 64), {}),
+    "fused_recurrent_kda": (lambda batch: kda.Row(batch, 1), kda.ROWS["K2"].options),
 }
 
 

@@ -133,6 +133,15 @@ def _results(model: Any, sizes: Sizes) -> tuple[float, Tensor]:
     return loss.item(), gradients
 
 
+def describe_stock() -> str:
+    """The versions, and the optional packages whose kernels stock transformers uses."""
+    extras = [name for name in ("fla", "causal_conv1d") if importlib.util.find_spec(name)]
+    names = "torch", "triton", "transformers"
+    versions = ", ".join(f"{x} {importlib.import_module(x).__version__}" for x in names)
+    card = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+    return f"{card}, {versions}, stock with {' and '.join(extras) or 'PyTorch'}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks.qwen", description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="sizes that only check this script")
@@ -149,10 +158,8 @@ def main() -> None:
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
-    extras = [name for name in ("fla", "causal_conv1d") if importlib.util.find_spec(name)]
     print(
-        f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}, torch {torch.__version__},"
-        f" transformers {transformers.__version__}, stock with {' and '.join(extras) or 'PyTorch'}"
+        f"{describe_stock()}"
         f"\nQwen3.5 with random bfloat16 weights, cut to 3 linear layers, 1 of full attention and a"
         f" vocabulary of {config.vocab_size:,}: {config.hidden_size:,} channels,"
         f" {config.linear_num_key_heads} key and {config.linear_num_value_heads} value heads of"

@@ -400,7 +400,9 @@ def test_weak_decay_does_not_drift_over_many_tokens(name):
     rule = Op(name, "triton", "cuda", torch.float32)
     example = rule.example(length=20000)
     (gate,) = set(example.gates) - {"beta"}
-    changes = {x: torch.zeros_like(example.arguments[x]) for x in ("k", "b") if x in example.floats}
+    changes = {
+        x: torch.zeros_like(example.arguments[x]) for x in ("k", "b", "kk") if x in example.floats
+    }
     changes[gate] = torch.full_like(example.arguments[gate], -3e-5)
     if "decay" in example.arguments:
         changes["decay"] = "log"

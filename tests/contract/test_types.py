@@ -40,6 +40,8 @@ def test_gates_may_have_any_float_type(op, gate_type):
 
 def test_mixed_operands_are_promoted(op, same_bits):
     wide = op.example(torch.float32, length=60)
+    if len(wide.floats) == 1:
+        pytest.skip("it has one operand")
     narrow = wide.arguments[wide.value].bfloat16()
     mixed, expected = (op.run(wide.replace(**{wide.value: x})) for x in (narrow, narrow.float()))
     for name in ("output0", f"d{wide.value}"):

@@ -76,12 +76,13 @@ def every_release(*case):
     [
         every_release("chunk_gated_delta_rule", 128, True, GATED_TWINS),
         every_release("chunk_rwkv7", 64, True, DPLR_TWINS),
+        every_release("chunk_kda", 128, True, {"_kda_prepare", "_wy_scan", "_kda_gradients"}),
         every_release("eva_attention", 128, True, EVA_TWINS),
         every_release("fused_recurrent_gated_delta_rule", 128, False, set()),
         ("chunk_gated_delta_rule", 128, False, GATED_TWINS),
         ("eva_decode", 64, False, set()),
     ],
-    ids=["gated", "rwkv7", "eva", "step", "halved", "decode"],
+    ids=["gated", "rwkv7", "kda", "eva", "step", "halved", "decode"],
 )
 def test_a_plan_launches_the_twins_as_triton_would(
     cuda, launches_of, monkeypatch, name, size, packed, twins

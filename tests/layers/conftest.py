@@ -32,7 +32,8 @@ def rows(device):
 def train():
     def train(layer, x, function=None, **keywords):
         """The output, and the gradients of x and of every parameter."""
-        x, parameters = x.detach().requires_grad_(), dict(layer.named_parameters())
+        # The backward of fla's RWKV-7 layer overwrites its input.
+        x, parameters = x.detach().clone().requires_grad_(), dict(layer.named_parameters())
         y = (layer if function is None else function)(x, **keywords)
         grads = torch.autograd.grad(y.float().sin().sum(), [x, *parameters.values()])
         return {"y": y.detach()} | dict(zip(["dx", *parameters], grads, strict=True))

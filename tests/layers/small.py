@@ -11,6 +11,7 @@ import wy_ops
 LAYERS = {
     "gated": functools.partial(wy_ops.nn.GatedDeltaNet, head_dim=16, num_heads=1, num_v_heads=2),
     "rwkv7": functools.partial(dplr_ops.nn.RWKV7, head_dim=16),
+    "kda": functools.partial(dplr_ops.nn.KimiDeltaAttention, head_dim=16),
     "eva": functools.partial(
         eva_ops.nn.EvaAttention, num_heads=2, num_kv_heads=1, window_size=8, chunk_size=2
     ),
@@ -26,4 +27,6 @@ def build(name, **options):
             x.add_(torch.randn_like(x) / 8)
         if name == "gated":
             layer.A_log.sub_(2)  # so that a lost state would show
+        if name == "kda":
+            layer.forget_gate.A_log.sub_(2)
     return layer

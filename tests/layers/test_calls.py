@@ -83,7 +83,7 @@ def test_a_cache_takes_any_padding(make, name, rows, device, real, step):
     assert not y[~real].any()
 
 
-@pytest.mark.parametrize("name", ["gated", "rwkv7"])
+@pytest.mark.parametrize("name", ["gated", "rwkv7", "kda"])
 @torch.no_grad()
 def test_a_cache_has_a_row_for_each_packed_sequence(layer, rows, device):
     x, cache = rows(2, 40), layer.new_cache(3, 40)
@@ -180,7 +180,7 @@ def test_a_bad_call_leaves_the_cache_as_it_was(layer, rows, change, error, messa
     torch.testing.assert_close(tensors_of(cache), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["gated", "rwkv7"])
+@pytest.mark.parametrize("name", ["gated", "rwkv7", "kda"])
 @torch.no_grad()
 def test_a_cache_whose_rows_share_memory_is_refused(layer, rows):
     cache = layer.new_cache(2, 8)
@@ -211,6 +211,7 @@ def test_a_mask_of_document_ids_is_refused(make, name):
         ("gated", {"num_heads": 3}),
         ("gated", {"conv_size": 9}),
         ("gated", {"norm_eps": -1}),
+        ("kda", {"lower_bound": 0.0}),
         ("rwkv7", {"head_dim": 24}),
         ("rwkv7", {"layer_idx": 2, "num_hidden_layers": 2}),
         ("eva", {"head_dim": 15}),

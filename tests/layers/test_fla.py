@@ -129,6 +129,35 @@ def test_the_patch_changes_only_flas_rounding(fla_gated, fla_rwkv7, make, rows, 
         assert relative_error(results[key], expected) < 5e-2, key
 
 
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_flas_kda_layer_trains_and_decodes_on_our_ops(make, rows, train, device, lower_bound):
+    ours = make("kda", lower_bound=lower_bound)
+    theirs = fla("layers.KimiDeltaAttention")(32, 1, 16, 2, lower_bound=lower_bound, layer_idx=0)
+    own = {name.removeprefix("forget_gate."): x for name, x in ours.state_dict().items()}
+    for name in "fg":
+        own |= {
+            f"{name}_proj.{i}.weight": own.pop(f"{name}_{x}_proj.weight")
+            for i, x in enumerate("ab")
+        }
+    own |= {
+        f"{x}_conv1d.weight": y
+        for x, y in zip("qkv", own.pop("conv1d.weight").chunk(3), strict=True)
+    }
+    own |= {"A_log": own["A_log"].flatten(), "g_proj.1.bias": torch.zeros(32)}
+    theirs.to(device).load_state_dict(own)
+    x, cache = rows(2, 73), fla("models.cache_utils.Cache")()
+    call = functools.partial(first_result(theirs.eval()), past_key_values=cache, use_cache=True)
+    with dplr_ops.patch_fla():
+        results = train(theirs, x, first_result(theirs))
+        with torch.no_grad():
+            decoded = torch.cat([call(part) for part in x.split([70, 1, 2], 1)], 1)
+    expected = train(ours, x)
+    assert_alike(
+        {"y": results["y"], "dx": results["dx"], "decoded": decoded},
+        {"y": expected["y"], "dx": expected["dx"], "decoded": expected["y"]},
+    )
+
+
 def test_flas_defaults_and_positional_order_hold(device):
     q, k, v, a, b = torch.randn(5, 1, 5, 2, 16, device=device) / 4
     g, beta = -torch.rand_like(q), torch.rand_like(q[..., 0])

@@ -32,6 +32,16 @@ FORMATS = {
         "r_k": (4, 64),
         **low_rank("w", 32) | low_rank("a", 32) | low_rank("v", 32) | low_rank("g", 64, bias=False),
     },
+    "kda": {
+        **{f"{name}_proj.weight": (256, 256) for name in "qkvo"},
+        **dict.fromkeys(["forget_gate.f_a_proj.weight", "g_a_proj.weight"], (128, 256)),
+        **dict.fromkeys(["forget_gate.f_b_proj.weight", "g_b_proj.weight"], (256, 128)),
+        "forget_gate.A_log": (1, 1, 2, 1),
+        "forget_gate.dt_bias": (256,),
+        "b_proj.weight": (2, 256),
+        "conv1d.weight": (768, 1, 4),
+        "o_norm.weight": (128,),
+    },
     "eva": {
         **{f"{name}_proj.weight": (256, 256) for name in "qkvo"},
         **dict.fromkeys(["adaptive_mu_k", "adaptive_phi"], (1, 2, 1, 1, 128)),
@@ -40,6 +50,7 @@ FORMATS = {
 DEFAULTS = {
     "gated": lambda **where: wy_ops.nn.GatedDeltaNet(256, **where),
     "rwkv7": lambda **where: dplr_ops.nn.RWKV7(256, layer_idx=1, **where),
+    "kda": lambda **where: dplr_ops.nn.KimiDeltaAttention(256, **where),
     "eva": lambda **where: eva_ops.nn.EvaAttention(256, **where),
 }
 

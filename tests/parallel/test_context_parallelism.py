@@ -14,7 +14,7 @@ from ops_common.testing._offline import CARDS, compiling_for, defects
 from ops_common.testing._op import Op
 from tests.parallel import ranks as workers
 
-RULES = ["chunk_gated_delta_rule", "chunk_dplr_delta_rule", "chunk_rwkv7"]
+RULES = ["chunk_gated_delta_rule", "chunk_dplr_delta_rule", "chunk_rwkv7", "chunk_kda"]
 EVA = "eva_attention"
 EACH_RULE = pytest.mark.parametrize("name", RULES)
 EACH_OP = pytest.mark.parametrize("name", [*RULES, EVA])
@@ -34,8 +34,8 @@ def example_of(name, dtype=torch.float32, **sizes):
     x = example.arguments
     if name == EVA:
         return example
-    if name == "chunk_gated_delta_rule":
-        return example.replace(g=x["g"] / 30, beta=x["beta"] / 8)
+    if "beta" in x:
+        return example.replace(g=x["g"].where(x["g"] < -1, x["g"] / 30), beta=x["beta"] / 8)
     decay = {"w": x["w"] - 5} if "w" in x else {"gk": x["gk"].where(x["gk"] < -1, x["gk"] / 30)}
     return example.replace(b=x["b"] / 8, **decay)
 

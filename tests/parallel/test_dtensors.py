@@ -13,8 +13,8 @@ from ops_common.testing._accuracy import assert_alike, cotangent, differentiate
 from ops_common.testing._op import Op
 
 GATED, CONV = "chunk_gated_delta_rule", "causal_conv1d"
-STEPS = ["fused_recurrent_gated_delta_rule", "fused_recurrent_rwkv7", CONV]
-NAMES = [GATED, "chunk_rwkv7", "chunk_dplr_delta_rule", *STEPS]
+STEPS = ["fused_recurrent_gated_delta_rule", "fused_recurrent_rwkv7", "fused_recurrent_kda", CONV]
+NAMES = [GATED, "chunk_rwkv7", "chunk_dplr_delta_rule", "chunk_kda", *STEPS]
 
 
 @functools.cache
@@ -107,7 +107,7 @@ def misplace(group, example, sharded, name, placement):
         (4, "h", "v", Shard(1), r"^v must be replicated, or sharded by batch or heads.*dim=1"),
         (4, "h", "q", Partial(), r"^q must be replicated.*Partial"),
         (4, "h", "k", Shard(0), r"^k must be a DTensor that is sharded like v"),
-        (4, "b", "A_log", Shard(0), r"^A_log must be a DTensor that is sharded like v"),
+        (4, "b", "A_log", Shard(0), r"^A_log must be a DTensor that is replicated"),
         (4, "h", "v", None, r"^v must be a DTensor"),
         (2, "h", "v", Shard(2), r"^q's heads must divide evenly among 4"),
     ],
@@ -118,3 +118,18 @@ def test_other_placements_are_refused_by_name(ranks, heads, sharded, name, place
     for error in ranks(4, misplace, example, sharded, name, placement):
         assert isinstance(error, ValueError)
         assert re.search(message, str(error))
+
+
+@pytest.mark.parametrize("name", ["chunk_kda", "fused_recurrent_kda"])
+def test_kdas_bias_needs_even_heads(ranks, name):
+    example = example_of(name, heads=3)
+    gate = {"dt_bias": torch.zeros(example.arguments["g"][0, 0].numel()), "lower_bound": -5.0}
+    for error in ranks(4, shard_by_heads, name, example.replace(**gate, use_gate_in_kernel=True)):
+        assert isinstance(error, ValueError)
+        assert "dt_bias's heads must divide evenly among 4 ranks, got 3" in str(error)
+
+
+def shard_by_heads(group, name, example):
+    mesh = mesh_of(4)
+    v = distribute_tensor(example.arguments["v"], mesh, [Shard(2)], src_data_rank=None)
+    return opregistry.get(name)(**example.replace(v=v).arguments)

@@ -102,7 +102,7 @@ def decode_after_a_sharded_prompt(group, name, x):
         return layer(x[:, 12:], cache=cache)
 
 
-@pytest.mark.parametrize("name", ["gated", "rwkv7"])
+@pytest.mark.parametrize("name", ["gated", "rwkv7", "kda"])
 def test_a_sharded_prompt_fills_every_ranks_cache(ranks, name):
     x = torch.randn(1, 13, WIDTH, generator=torch.Generator().manual_seed(0))
     for y in ranks(2, decode_after_a_sharded_prompt, name, x):

@@ -18,7 +18,7 @@ _OUR_PACKAGES = {
     "fused_recurrent_gated_delta_rule": "wy-ops",
     **dict.fromkeys(["chunk_dplr_delta_rule", "chunk_rwkv7"], "dplr-ops"),
     **dict.fromkeys(["fused_recurrent_dplr_delta_rule", "fused_recurrent_rwkv7"], "dplr-ops"),
-    "fused_mul_recurrent_rwkv7": "dplr-ops",
+    **dict.fromkeys(["fused_mul_recurrent_rwkv7", "chunk_kda", "fused_recurrent_kda"], "dplr-ops"),
 }
 
 

@@ -1,4 +1,4 @@
-"""A small byte-level language model, with one of the three layers as its token mixer."""
+"""A small byte-level language model, with one of the four layers as its token mixer."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import shards
 from torch import Tensor, nn
 
-from dplr_ops.nn import RWKV7
+from dplr_ops.nn import RWKV7, KimiDeltaAttention
 from eva_ops.nn import EvaAttention
 from wy_ops.nn import GatedDeltaNet
 
@@ -22,13 +22,15 @@ class Settings:
     mixer: str = "eva"
 
 
-def make_mixer(settings: Settings, index: int) -> EvaAttention | GatedDeltaNet | RWKV7:
+def make_mixer(settings: Settings, index: int) -> Any:
     width = settings.width
     common = {"head_dim": width // settings.heads, "backend": settings.backend}
     if settings.mixer == "eva":
         return EvaAttention(width, window_size=settings.window, chunk_size=settings.chunk, **common)
     if settings.mixer == "gated-delta":
         return GatedDeltaNet(width, **common)
+    if settings.mixer == "kda":
+        return KimiDeltaAttention(width, **common)
     return RWKV7(width, layer_idx=index, num_hidden_layers=settings.layers, **common)
 
 

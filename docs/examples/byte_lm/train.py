@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-MIXERS = {"eva": "EVA", "gated-delta": "Gated delta rule", "rwkv7": "RWKV-7"}
+MIXERS = {"eva": "EVA", "gated-delta": "Gated delta rule", "kda": "KDA", "rwkv7": "RWKV-7"}
 LONGEST_SAMPLE = 1_000_000
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 

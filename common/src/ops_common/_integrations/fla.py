@@ -67,6 +67,11 @@ def operation_registry(operation: str) -> Any:
     return importlib.import_module("fla.backends")._load_operation_registry(operation)
 
 
+def function_registry(path: str, name: str) -> Any:
+    function = inspect.unwrap(getattr(importlib.import_module(path), name))
+    return importlib.import_module("fla.backends")._function_registries[function]
+
+
 def in_module(path: str, name: str, route: Route) -> Change:
     """Replace a function, or an `autograd.Function` whose `apply` is called."""
     module = importlib.import_module(path)
@@ -139,9 +144,9 @@ def common_changes(backend: Backend) -> Iterator[Change]:
         return uncast(l2norm, x, eps) if fits else None
 
     conv = "fla.modules.causal_conv1d.ops"
-    step = inspect.unwrap(importlib.import_module(conv).causal_conv1d_update)
-    registry = importlib.import_module("fla.backends")._function_registries[step]
-    yield in_registry(registry, "causal_conv1d_update", update)
+    yield in_registry(
+        function_registry(conv, "causal_conv1d_update"), "causal_conv1d_update", update
+    )
     yield in_module(conv, "CausalConv1dFunction", convolve)
     yield in_module("fla.modules.norm.fused_norm_gate", "LayerNormGatedFunction", gated_norm)
     yield in_module("fla.modules.norm.l2norm", "L2NormFunction", unit_norm)

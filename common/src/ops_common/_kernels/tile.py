@@ -186,6 +186,17 @@ def to_bfloat16(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_float32(x: tl.tensor) -> tl.tensor:
+    """`x.to(tl.float32)`. For bfloat16, the compiler first moves each half to its own register."""
+    if x.dtype == tl.bfloat16 and compiled_for(8):
+        PTX: tl.constexpr = (
+            "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, 0xFFFF0000; }"
+        )
+        x = tl.inline_asm_elementwise(PTX, "=r,=r,r", [x], tl.float32, is_pure=True, pack=2)
+    return x.to(tl.float32)
+
+
+@triton.jit
 def to_type(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if tl.bfloat16 == DTYPE:
         x = to_bfloat16(x)

@@ -1,5 +1,6 @@
 """A delta rule's chunked op: types, autograd and context parallelism, on either backend."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -79,6 +80,7 @@ class Chunked:
         operands: the inputs that are promoted to one type, with one of the key size first.
         heads: the name of v's head axis in error messages.
         activated: turns a problem into one with nothing left to fuse, for the PyTorch backend.
+        rule: for a package's second rule, its submodule in both backends.
     """
 
     def __init__(
@@ -90,12 +92,15 @@ class Chunked:
         operands: tuple[str, ...],
         heads: str,
         activated: Callable[[Any], Any],
+        rule: str = "",
     ) -> None:
-        self.package, self.problem, self.operands, self.heads = package, problem, operands, heads
+        self.problem, self.operands, self.heads = problem, operands, heads
+        self.load_backend = functools.partial(load_backend, package, rule=rule)
+        self.prefix = rule or package.removesuffix("_ops")
         self.activated, self._saved = activated, saved
         self._gates = [name for name in input_names(problem) if name not in operands]
         self._compared = [name for name in problem._fields if name not in ("cu_seqlens", "scale")]
-        self._name = f"{package.removesuffix('_ops')}_delta_rule"
+        self._name = f"{self.prefix}_delta_rule"
         self._planned_forward = either_backend(self._forward)
         parameters = f"{schema(problem)}, {schema(Shard)}"
         self._forward_op = define_differentiable(
@@ -179,7 +184,7 @@ class Chunked:
 
     def _forward(self, backend: str, training: bool, *args: Any) -> list[Tensor]:
         p, shard, (output_final_state, _) = self._parse(args)
-        module = load_backend(self.package, backend, p.v)
+        module = self.load_backend(backend, p.v)
         out, *rest = outputs = self._allocate(backend, training, *args)
         final_state = rest.pop(0) if output_final_state else None
         if training and p.initial_state is not None:
@@ -223,7 +228,7 @@ class Chunked:
         outputs = self._allocate_grads(backend, *args)
         grads = gradients_of(p, float_tensors(p), outputs)
         if has_tokens(p.v, p.cu_seqlens):
-            module = load_backend(self.package, backend, p.v)
+            module = self.load_backend(backend, p.v)
             p, cp = _within_shard(shard, p)
             if cp and d_final_state is not None:
                 d_final_state = d_final_state.new_empty(d_final_state.shape).copy_(d_final_state)

@@ -23,7 +23,7 @@ from ops_common._linear.pools import (
 )
 from ops_common._linear.problem import state_shape, tensor_axes
 from ops_common._runtime.aliasing import guard_aliases
-from ops_common._runtime.backends import choose_backend, either_backend, load_backend
+from ops_common._runtime.backends import choose_backend, either_backend
 from ops_common._runtime.checks import check_flag
 from ops_common._runtime.custom_op import define_differentiable, define_update
 from ops_common._runtime.dispatch import is_plain, needs_gradient
@@ -60,7 +60,7 @@ class FusedRecurrent:
     def __init__(self, chunked: Chunked, check: Callable[..., Any]) -> None:
         self._chunked, self._check, self._problem = chunked, check, chunked.problem
         self._from_plan, self._fill = planned(self._check_and_launch), either_backend(self._step)
-        name, problem = f"{chunked.package.removesuffix('_ops')}_step", chunked.problem
+        name, problem = f"{chunked.prefix}_step", chunked.problem
         self._operator = define_differentiable(
             name,
             f"bool output_final_state, {schema(problem)}",
@@ -72,7 +72,7 @@ class FusedRecurrent:
             f"{name}_pool",
             f"str backend, Tensor(a!) pool, {schema(PoolIndices)}, {schema(problem)}",
             self._run_with_pool,
-            lambda backend, pool, indices, accepted, *p: self._allocate(problem(*p), False)[0],
+            lambda backend, pool, *rest: self._allocate(problem(*rest[len(NO_POOL) :]), False)[0],
             NO_GRADIENT,
         )
 
@@ -168,7 +168,7 @@ class FusedRecurrent:
             cu_seqlens = checked_cu_seqlens(p.cu_seqlens, length, p.v.device).clamp(0, length)
             p, lengths = p._replace(cu_seqlens=cu_seqlens), cu_seqlens.diff()
         if indices.state_indices is not None and indices.state_indices.is_cpu:
-            Requests(p.initial_state.shape[0], *indices, lengths).check()
+            Requests(p.initial_state.shape[0], indices, lengths).check()
         return self._fill(backend, output_final_state, *indices, *p)
 
     def _run_with_pool(self, backend: str, pool: Tensor, *args: Any) -> Tensor:
@@ -179,7 +179,7 @@ class FusedRecurrent:
     def _step(self, backend: str, output_final_state: bool, *args: Any) -> list[Tensor]:
         rest = iter(args)
         indices, p = take(PoolIndices, rest), take(self._problem, rest)
-        module = load_backend(self._chunked.package, backend, p.v)
+        module = self._chunked.load_backend(backend, p.v)
         pooled = indices.state_indices is not None
         out, *others = outputs = self._allocate(p, output_final_state and not pooled)
         final_state = others[0] if others else None

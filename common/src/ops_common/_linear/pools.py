@@ -1,8 +1,9 @@
 """State pools: their checks, and reading and writing one in PyTorch with no host synchronisation.
 
-A sequence reads its initial state from one slot, and is *padding* if that slot is negative. It is
-*faulty* if one of its slots lies past the pool or belongs to another sequence too, or if its
-accepted or new tokens do not fit its row of `state_indices`.
+A sequence reads its initial state from one slot, and is *padding* if that slot is negative or
+`pad_slot_id`. It is *faulty* if one of its slots lies past the pool or belongs to another sequence
+too, if its accepted or new tokens do not fit its row of `state_indices`, or if a token's parent
+does not come before it.
 
 On the CPU a faulty sequence raises an error. On a GPU the host does not wait to find out, so the
 sequence writes nothing and its output is NaN. Unlike a device assertion, that keeps a server's
@@ -15,17 +16,35 @@ import torch
 from torch import Tensor
 
 from ops_common._linear.problem import check_sequences, state_shape
-from ops_common._runtime.checks import FLOAT, OFFSETS, check_shape, check_type
+from ops_common._runtime.checks import FLOAT, IDS, OFFSETS, check_integer, check_shape, check_type
 
 
 class PoolIndices(NamedTuple):
-    """Both are None when `initial_state` is not a pool."""
+    """All are None when `initial_state` is not a pool."""
 
-    state_indices: Tensor | None
-    num_accepted_tokens: Tensor | None
+    state_indices: Tensor | None = None
+    num_accepted_tokens: Tensor | None = None
+    has_initial_state: Tensor | None = None
+    parents: Tensor | None = None
+    pad_slot_id: int | None = None
 
 
-NO_POOL = PoolIndices(None, None)
+NO_POOL = PoolIndices()
+
+
+def pool_indices(
+    state_indices: Any,
+    num_accepted_tokens: Any,
+    has_initial_state: Any,
+    parents: Any,
+    pad_slot_id: Any,
+) -> PoolIndices:
+    """From a caller's arguments. `check_indices` checks the tensors."""
+    if pad_slot_id is not None:
+        pad_slot_id = check_integer("pad_slot_id", pad_slot_id, -(2**31), 2**31 - 1)
+        # Negative indices are padding anyway.
+        pad_slot_id = None if pad_slot_id < 0 or state_indices is None else pad_slot_id
+    return PoolIndices(state_indices, num_accepted_tokens, has_initial_state, parents, pad_slot_id)
 
 
 def with_pool_axes(axes: dict[str, str], indices: PoolIndices) -> dict[str, str]:
@@ -33,7 +52,10 @@ def with_pool_axes(axes: dict[str, str], indices: PoolIndices) -> dict[str, str]
     if indices.state_indices is None:
         return axes
     pool = "s" + axes["initial_state"][1:]
-    return axes | {"initial_state": pool, "state_indices": "nm", "num_accepted_tokens": "n"}
+    rows = dict.fromkeys(["state_indices", "parents"], "nm")
+    return (
+        axes | rows | {"initial_state": pool, "num_accepted_tokens": "n", "has_initial_state": "n"}
+    )
 
 
 def with_local(record: Any, local: dict[str, Tensor]) -> Any:
@@ -43,7 +65,7 @@ def with_local(record: Any, local: dict[str, Tensor]) -> Any:
 
 def check_indices(indices: PoolIndices, rows: Tensor, cu_seqlens: Tensor | None) -> None:
     """All but their values, for a call on `rows [B, T, …]`."""
-    state_indices, num_accepted_tokens = indices
+    state_indices = indices.state_indices
     sequences = rows.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     if state_indices is not None:
         check_type("state_indices", state_indices, OFFSETS, rows.device)
@@ -57,12 +79,18 @@ def check_indices(indices: PoolIndices, rows: Tensor, cu_seqlens: Tensor | None)
                     f"state_indices must have a slot for each of {least} tokens, "
                     f"got {state_indices.shape[1]}"
                 )
-    if num_accepted_tokens is not None:
-        if state_indices is None or state_indices.dim() != 2:
-            given = None if state_indices is None else list(state_indices.shape)
-            raise ValueError(f"num_accepted_tokens needs state_indices [N, n], got {given}")
-        check_type("num_accepted_tokens", num_accepted_tokens, OFFSETS, rows.device)
-        check_shape("num_accepted_tokens", num_accepted_tokens, "N", [sequences])
+    given = None if state_indices is None else list(state_indices.shape)
+    if indices.has_initial_state is not None:
+        if state_indices is None:
+            raise ValueError("has_initial_state needs state_indices, got None")
+        check_type("has_initial_state", indices.has_initial_state, IDS, rows.device)
+        check_shape("has_initial_state", indices.has_initial_state, "N", [sequences])
+    for name, layout, axes in (("num_accepted_tokens", "N", 1), ("parents", "N, n", 2)):
+        if (x := getattr(indices, name)) is not None:
+            if given is None or len(given) != 2:
+                raise ValueError(f"{name} needs state_indices [N, n], got {given}")
+            check_type(name, x, OFFSETS, rows.device)
+            check_shape(name, x, layout, given[:axes])
 
 
 def is_expanded(x: Tensor) -> bool:
@@ -105,15 +133,16 @@ def _shares_a_slot(slots: Tensor) -> Tensor:
 class Requests:
     """Each sequence's `start` slot in a pool of `size`, and whether it is `faulty` or `live`."""
 
-    def __init__(
-        self, size: int, state_indices: Any, num_accepted_tokens: Tensor | None, lengths: Any
-    ) -> None:
-        slots = state_indices if state_indices.dim() == 2 else state_indices[:, None]
-        self.slots = slots = slots.long()
+    def __init__(self, size: int, indices: PoolIndices, lengths: Any) -> None:
+        state_indices: Any = indices.state_indices
+        slots = (state_indices if state_indices.dim() == 2 else state_indices[:, None]).long()
+        if indices.pad_slot_id is not None:
+            slots = slots.masked_fill(slots == indices.pad_slot_id, -1)
+        self.slots, self._resumes = slots, indices.has_initial_state
         depth = slots.shape[1]
         column = slots.new_zeros(len(slots))
-        if num_accepted_tokens is not None:
-            column = num_accepted_tokens.long() - 1
+        if indices.num_accepted_tokens is not None:
+            column = indices.num_accepted_tokens.long() - 1
         self.start = slots.gather(1, column.clamp(0, depth - 1)[:, None])[:, 0]
         self._faults = {
             f"state_indices must be below the pool's {size} slots": (slots >= size).any(1),
@@ -122,6 +151,14 @@ class Requests:
         if state_indices.dim() == 2:
             rule = f"a sequence must have at most the {depth} tokens that state_indices allows"
             self._faults[rule] = torch.zeros_like(self.start) + lengths > depth
+        self.parents = None
+        """Each token's, made safe to index with even where it is faulty or unused."""
+        if indices.parents is not None:
+            token = torch.arange(depth, device=slots.device)
+            self.parents = indices.parents.long().clamp(min=-1).minimum(token - 1)
+            used = token < (torch.zeros_like(self.start) + lengths)[:, None]
+            rule = "parents must give each token -1 or an earlier token"
+            self._faults[rule] = ((self.parents != indices.parents) & used).any(1)
         writes = (self.start >= 0) & (torch.zeros_like(self.start) + lengths > 0)
         rule = "state_indices must give each sequence slots of its own"
         self._faults[rule] = _shares_a_slot(slots.where(writes[:, None], -1).contiguous())
@@ -136,7 +173,10 @@ class Requests:
                 raise ValueError(f"{rule}, got otherwise for {' and '.join(rows)}")
 
     def read(self, pool: Tensor) -> Tensor:
-        return pool[self.start.clamp(0, pool.shape[0] - 1)]
+        states = pool[self.start.clamp(0, pool.shape[0] - 1)]
+        if self._resumes is None:
+            return states
+        return states.where(self._resumes.bool().view(-1, *[1] * (states.dim() - 1)), 0)
 
     def write(self, pool: Tensor, column: int, states: Tensor, due: Tensor) -> None:
         """Store the states of the live sequences that are `due`, at this column's slots."""

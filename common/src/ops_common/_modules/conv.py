@@ -10,6 +10,7 @@ from ops_common._linear.pools import (
     PoolIndices,
     check_indices,
     check_pool,
+    pool_indices,
     with_local,
     with_pool_axes,
 )
@@ -116,6 +117,9 @@ def causal_conv1d(
     cu_seqlens: Tensor | None = None,
     state_indices: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    pad_slot_id: int | None = None,
+    parents: Tensor | None = None,
     cp_group: Group | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
@@ -134,8 +138,8 @@ def causal_conv1d(
         output_final_state: whether to return each sequence's last inputs.
         activation: act. `"silu"` and `"swish"` are both z · sigmoid(z).
         cu_seqlens: `[N + 1]` offsets of the sequences packed in a batch of 1.
-        state_indices, num_accepted_tokens: `initial_state` is a pool, which is updated in place
-            with no gradients, as in `fused_recurrent_gated_delta_rule`.
+        state_indices: `initial_state` is a pool, which is updated in place with no gradients. This
+            and the next four are as in `fused_recurrent_gated_delta_rule`.
         cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
             `cu_seqlens` and both states are then those of the whole.
         cu_seqlens_cpu, chunk_indices: fla's hints, which change nothing here.
@@ -154,5 +158,10 @@ def causal_conv1d(
         p = Convolution(
             x, weight, bias, residual, initial_state, cu_seqlens, activation is not None
         )
-        _check(p, indices := PoolIndices(state_indices, num_accepted_tokens))
+        _check(
+            p,
+            indices := pool_indices(
+                state_indices, num_accepted_tokens, has_initial_state, parents, pad_slot_id
+            ),
+        )
         return _run(p, indices, output_final_state, backend, cp_group)

@@ -133,7 +133,7 @@ def _run_with_pool(backend: str, pool: Tensor, *args: Any) -> Tensor:
     p, indices = _with_checked_offsets(backend, p._replace(initial_state=pool)), PoolIndices(*rest)
     if indices.state_indices is not None and indices.state_indices.is_cpu:
         lengths = p.x.shape[1] if p.cu_seqlens is None else p.cu_seqlens.diff()
-        Requests(pool.shape[0], *indices, lengths).check()
+        Requests(pool.shape[0], indices, lengths).check()
     return _fill_with_pool(backend, *p, *indices)
 
 

@@ -1,6 +1,7 @@
 """What the `nn` layers share: their calling convention, padding, and the recurrent cache."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ops_common._runtime.checks import (
     check_shape,
     check_type,
 )
-from ops_common._runtime.distributed import Group
+from ops_common._runtime.distributed import Group, failing_together
 from ops_common._runtime.dtypes import accumulator
 from ops_common._runtime.varlen import check_cu_seqlens
 
@@ -69,6 +70,12 @@ class Call(NamedTuple):
 
     def sequences(self, x: Tensor) -> int:
         return x.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    def has_few_tokens(self, x: Tensor) -> bool:
+        """Whether this is a decode step, for the recurrent ops."""
+        decoding = self.cache is not None and self.cp_group is None and not torch.is_grad_enabled()
+        packed = 1 if self.cu_seqlens is None else self.sequences(x)
+        return decoding and x.shape[1] <= FEW_TOKENS * packed
 
 
 def _check_mask(mask: Any, x: Tensor, call: Call) -> None:
@@ -163,3 +170,40 @@ def without_padding(
     cu_seqlens = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
     results, back = run(call._replace(cu_seqlens=cu_seqlens), *packed), order.argsort()
     return [y[0, back].unflatten(0, real.shape).where(real[..., None], 0) for y in results]
+
+
+@torch.no_grad()
+def draw_decay(A_log: Tensor, dt_bias: Tensor) -> None:
+    """As in Mamba-2: A is uniform, and softplus(dt_bias) log-uniform."""
+    A_log.uniform_(1, 16).log_()
+    dt_bias.uniform_(math.log(1e-3), math.log(1e-1)).exp_().expm1_().log_()
+
+
+class DeltaLayer(RecurrentLayer):
+    """A recurrent layer that takes x alone."""
+
+    @abc.abstractmethod
+    def _run(self, call: Call, x: Tensor) -> list[Tensor]:
+        """The output, for a checked call with no padding."""
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        cache: RecurrentCache | None = None,
+        cu_seqlens: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cp_group: Group | None = None,
+    ) -> Tensor:
+        """From `x [B, T, hidden_size]` to a tensor of the same shape.
+
+        Args:
+            cache: continue its sequences, and update it in place.
+            cu_seqlens: `[N + 1]` offsets of the sequences packed in a batch of 1.
+            attention_mask: `[B, T]`, with 0 for padding, which is skipped and gives zeros.
+            cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
+        """
+        call = Call(cache, cu_seqlens, cp_group)
+        with failing_together(cp_group):
+            self._check_call(x, call, attention_mask)
+        return without_padding(self._run, call, attention_mask, x)[0]

@@ -39,10 +39,14 @@ def choose_backend(backend: str, operand: Tensor) -> str:
     return backend
 
 
-def load_backend(package: str, backend: str, operand: Tensor) -> ModuleType:
-    """The module that implements `package`'s operators. Triton is first imported here."""
+def load_backend(package: str, backend: str, operand: Tensor, rule: str = "") -> ModuleType:
+    """The module that implements `package`'s operators, or its submodule for a second `rule`.
+
+    Triton is first imported here.
+    """
+    submodule = rule and f".{rule}"
     if backend == "torch":
-        return importlib.import_module(f"{package}._torch")
+        return importlib.import_module(f"{package}._torch{submodule}")
     if importlib.util.find_spec("triton") is None:
         raise ValueError("backend 'triton' needs the triton package; install it or pass 'torch'")
     if gpu.interpreting():
@@ -59,7 +63,7 @@ def load_backend(package: str, backend: str, operand: Tensor) -> ModuleType:
             f"the Triton backend needs an NVIDIA card of sm_80 (A100) or later, got {arch} "
             f"on {operand.device}; pass backend='torch'"
         )
-    return importlib.import_module(f"{package}._kernels")
+    return importlib.import_module(f"{package}._kernels{submodule}")
 
 
 def either_backend(function: Callable[..., _Result]) -> Callable[..., _Result]:

@@ -61,9 +61,11 @@ def _check(tensors: Mapping[str, Any], axes: Mapping[str, str], leader: str) -> 
         if "h" in axes[name]:
             own, heads = x.shape[axes[name].index("h")], first.shape[axes[leader].index("h")]
             ranks = _ranks(mesh, letters, "h")
-            if own != heads and own % ranks:
+            # Axes of two sizes, as of grouped heads or KDA's bias, line up only in even shards.
+            if own != heads and (own % ranks or heads % ranks):
                 raise ValueError(
-                    f"{name}'s heads must divide evenly among {ranks} ranks, got {own}"
+                    f"{name}'s heads must divide evenly among {ranks} ranks, "
+                    f"got {own if own % ranks else heads}"
                 )
         pool = axes[name].startswith("s")
         if not any_dtensor([x]) and not pool:
@@ -75,8 +77,9 @@ def _check(tensors: Mapping[str, Any], axes: Mapping[str, str], leader: str) -> 
         if not fits or any(
             a != b and (pool or a) for a, b in zip(given or (), wanted, strict=True)
         ):
+            how = f"sharded like {leader}'s {first.placements}" if any(wanted) else "replicated"
             raise ValueError(
-                f"{name} must be a DTensor that is sharded like {leader}'s {first.placements} on "
+                f"{name} must be a DTensor that is {how} on "
                 f"the same mesh, got {x.placements if given else 'a plain tensor'}"
             )
     return letters

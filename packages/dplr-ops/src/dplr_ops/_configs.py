@@ -89,3 +89,44 @@ TABLE = Table(
 )
 
 STEP_TABLE = step_table("dplr")
+
+
+def _kda(scan: Config, prepare: Config, gradients: Config, **others: Config) -> dict[str, Config]:
+    entry = dict.fromkeys(["scan", "rescan", "map", "reverse_scan", "reverse_map"], scan)
+    entry |= {"widened_scan": Config(scan.resident, 16, 8, 1), "prepare": prepare}
+    return {f"kda.{name}": x for name, x in (entry | {"gradients": gradients} | others).items()}
+
+
+_SMALL = Config(16, 16, 4, 1, registers=255)
+_KDA_FLOAT32 = {
+    (4, size): _kda(Config(16, 16, 8, 1, registers=255), _SMALL, _SMALL) for size in (128, 256)
+}
+
+_SQUARE, _TWINNED = Config(64, 64, 4, 1), Config(64, 64, 4, 1, gluon=True)
+_KDA_HOPPER = {
+    (2, 64): _kda(Config(64, 16, 8, 1), _SQUARE, _SQUARE),
+    (2, 128): _kda(
+        Config(128, 16, 8, 2, True, gluon=True),
+        _TWINNED,
+        _TWINNED,
+        widened_scan=Config(64, 16, 8, 1),
+    ),
+    (2, 256): _kda(Config(32, 16, 8, 1), Config(32, 32, 4, 1), Config(32, 32, 4, 1)),
+}
+_KDA_OTHERS = {
+    (2, size): _kda(Config(32, 16, 4, 1), Config(32, 32, 4, 1), Config(32, 32, 4, 1))
+    for size in (128, 256)
+}
+_KDA_INTERPRETER = {
+    (2, 256): _kda(Config(64, 16, 4, 1, True), _SQUARE, _SQUARE),
+    (4, 256): _kda(Config(64, 16, 4, 1), _SQUARE, _SQUARE),
+}
+
+KDA_TABLE = Table(
+    Tier(_KDA_INTERPRETER, archs=("interpreter",)),
+    Tier(_KDA_HOPPER | _KDA_FLOAT32, archs=("sm_90",), shared_memory=232_448),
+    blackwell_tier(_KDA_OTHERS | _KDA_FLOAT32),
+    Tier(_KDA_OTHERS | _KDA_FLOAT32),
+)
+
+KDA_STEP_TABLE = step_table("kda")

@@ -55,3 +55,34 @@ def fused_mul_recurrent_rwkv7(sizes: Sizes, dtype: torch.dtype) -> Example:
     arguments["kk"], axes["kk"] = -arguments["a"], axes.pop("b")
     arguments["a"] = (arguments.pop("b") / arguments["kk"]).nan_to_num()
     return dataclasses.replace(example, arguments=arguments, axes=axes)
+
+
+def chunk_kda(sizes: Sizes, dtype: torch.dtype) -> Example:
+    """As for the DPLR rule, the decay is weak but for a few tokens that wipe a channel."""
+    rows = sizes.batch, sizes.length, sizes.heads * sizes.group
+    q, k = (torch.randn(*rows[:2], sizes.heads, sizes.key, dtype=dtype) for _ in range(2))
+    g = -0.03 * torch.rand(*rows, sizes.key, dtype=dtype)
+    g[:, 40::90, :, 0] = -100
+    wide = torch.promote_types(dtype, torch.float32)
+    # At size 1 the l2 norm is the sign function, whose gradient is nothing but cancellation.
+    l2norm = sizes.key > 1
+    return Example(
+        {
+            "q": q,
+            "k": k if l2norm else k.tanh(),
+            "v": torch.randn(*rows, sizes.value, dtype=dtype),
+            "g": g,
+            "beta": torch.randn(rows, dtype=dtype).sigmoid(),
+            "initial_state": torch.randn(rows[0], rows[2], sizes.key, sizes.value, dtype=wide),
+            "output_final_state": True,
+            "use_qk_l2norm_in_kernel": l2norm,
+        },
+        axes=dict.fromkeys("qkvg", "bthd") | {"beta": "bth", "initial_state": "bhkv"},
+        output_axes=("bthd", "bhkv"),
+        gates=("g", "beta"),
+        states=("initial_state",),
+        scale="scale",
+    )
+
+
+fused_recurrent_kda = chunk_kda

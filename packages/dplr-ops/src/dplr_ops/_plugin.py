@@ -10,8 +10,14 @@ _SUMMARIES = {
     "fused_recurrent_dplr_delta_rule": "The diagonal-plus-low-rank delta rule, for decoding",
     "fused_recurrent_rwkv7": "RWKV-7's time mixing, for decoding",
 }
+_KDA = {
+    "chunk_kda": "Kimi Delta Attention, for training and prefill",
+    "fused_recurrent_kda": "Kimi Delta Attention, for decoding",
+}
 
 
 @hookimpl
 def opregistry_ops() -> list[OpSpec]:
-    return op_specs("dplr_ops", _SUMMARIES, head_size=64)
+    return op_specs("dplr_ops", _SUMMARIES, head_size=64) + op_specs(
+        "dplr_ops", _KDA, head_size=128
+    )

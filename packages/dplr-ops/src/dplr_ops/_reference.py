@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ops_common.testing._token_loop import run_tokens
@@ -62,3 +63,50 @@ def fused_mul_recurrent_rwkv7(
     r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     return chunk_rwkv7(r, w, k, v, -kk, kk * a, **options)
+
+
+def _kda_step(state: Tensor, v: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+    state = g.exp()[..., None] * state
+    error = v - torch.einsum("bhk,bhkv->bhv", k, state)
+    return state + torch.einsum("bh,bhk,bhv->bhkv", beta, k, error)
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    *,
+    cu_seqlens: Tensor | None = None,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    if use_qk_l2norm_in_kernel:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    q, k = (x.repeat_interleave(v.shape[2] // max(x.shape[2], 1), 2) for x in (q, k))
+    if use_gate_in_kernel:
+        # An infinite factor would make NaN of a gradient of 0.
+        raw = (g if dt_bias is None else g + dt_bias.reshape(g.shape[2:])).clamp(-1e100, 1e100)
+        rate = 1 if A_log is None else A_log.clamp(max=400).exp()[:, None]
+        if lower_bound is None:
+            g = -rate * torch.logaddexp(raw, g.new_zeros(()))
+        else:
+            g = lower_bound * (rate * raw).sigmoid()
+    if use_beta_sigmoid_in_kernel:
+        beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
+    q = q * (k.shape[3] ** -0.5 if scale is None else scale)
+    o, final = run_tokens(_kda_step, q, v, (k, g, beta), initial_state, cu_seqlens, state_v_first)
+    return o, final if output_final_state else None
+
+
+fused_recurrent_kda = chunk_kda

@@ -5,14 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ops_common._linear.gated import VECTORS
 from ops_common._linear.split import allocate_chunk_table, allocate_splits, scan_shape
 from ops_common._modules._problems import Convolution
 from ops_common._runtime.dtypes import working_type
-
-# A_log is capped here so that e^A_log stays finite, and the excess is added to softplus's argument.
-# The decay is the same: a very negative argument makes softplus an exponential, so the two forms
-# are equal, and any other argument wipes the state in both.
-LARGEST_A_LOG = 40.0
 
 
 class DeltaRule(NamedTuple):
@@ -40,14 +36,11 @@ class DeltaRule(NamedTuple):
         return self.use_beta_sigmoid_in_kernel + self.allow_neg_eigval
 
 
-VECTORS = 8
-
-
 class Saved(NamedTuple):
     """What the Triton forward computes and the backward reads again."""
 
     vectors: Tensor
-    """`[slots, HV, VECTORS, chunk]`: see `_kernels.vectors`."""
+    """`[slots, HV, VECTORS, chunk]`: see `_linear._kernels.gated.vectors`."""
     matrices: Tensor
     """`[slots, HV, 2 × chunk, chunk]`: the rows of T, then those of P."""
     h_split: Tensor
@@ -68,7 +61,7 @@ class Saved(NamedTuple):
 
 
 class Mixer(NamedTuple):
-    """All of a Gated DeltaNet layer between its projections."""
+    """All of a Gated DeltaNet layer between its projections, but for the norm's gate z."""
 
     qkv: Tensor
     """`[B, T, 2 H K + HV V]`, before the convolution and its SiLU."""
@@ -78,19 +71,22 @@ class Mixer(NamedTuple):
     beta: Tensor
     A_log: Tensor
     dt_bias: Tensor
-    z: Tensor
-    """`[B, T, HV, V]`: the norm's gate."""
     norm_weight: Tensor
     cu_seqlens: Tensor | None
     key: int
-    """K."""
+    value: int
     allow_neg_eigval: bool
     eps: float
     swish: bool
 
     @property
+    def out_shape(self) -> tuple[int, ...]:
+        """`[B, T, HV, V]`."""
+        return *self.g.shape, self.value
+
+    @property
     def key_heads(self) -> int:
-        return (self.qkv.shape[2] - self.z.shape[2] * self.z.shape[3]) // (2 * self.key)
+        return (self.qkv.shape[2] - self.g.shape[2] * self.value) // (2 * self.key)
 
     @property
     def convolution(self) -> Convolution:
@@ -99,7 +95,7 @@ class Mixer(NamedTuple):
     def heads_of(self, x: Tensor) -> list[Tensor]:
         """Views of q, k and v in a dense tensor like `qkv`. A plan can trace these."""
         (batch, length, channels), start, views = x.shape, 0, []
-        for heads, size in [(self.key_heads, self.key)] * 2 + [(self.z.shape[2], self.z.shape[3])]:
+        for heads, size in [(self.key_heads, self.key)] * 2 + [(self.g.shape[2], self.value)]:
             strides = length * channels, channels, size, 1
             views.append(x.narrow(2, start, 0).as_strided((batch, length, heads, size), strides))
             start += heads * size

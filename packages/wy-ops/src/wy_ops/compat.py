@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ops_common._linear.gated import check_kv
 from ops_common._runtime.backends import Backend, choose_backend
 from ops_common._runtime.checks import FLOAT, check_flag, check_shape, check_type
 from ops_common._runtime.dtypes import accumulator
 from ops_common._runtime.varlen import own_cu_seqlens
 from wy_ops._ops import operators
-from wy_ops._ops.arguments import check_chunk_size, check_kv
+from wy_ops._ops.arguments import check_chunk_size
 
 __all__ = ["bwd_prepare_wy_repr", "fwd_prepare_wy_repr", "fwd_recompute_w_u"]
 

@@ -18,7 +18,9 @@ from ops_common._kernels.tile import Value, sigmoid
 from ops_common._linear._kernels.pools import (
     Requests,
     open_request,
+    parent_of,
     request_arguments,
+    resumes,
     slot_at,
     stride_of,
     strided,
@@ -51,6 +53,8 @@ def _open(x: Value, batch: tl.tensor, head: tl.tensor, columns: tl.tensor, width
         return ()
     elif len(x) == 2:  # [H]
         return x[0] + head * stride_of(x, 0), 0
+    elif len(x) == 3:  # [H, K]
+        return x[0] + head * stride_of(x, 0) + columns * stride_of(x, 1), 0, columns < width
     elif len(x) == 4:  # [B, T, H]
         return x[0] + batch * stride_of(x, 0) + head * stride_of(x, 2), stride_of(x, 1)
     else:
@@ -98,6 +102,31 @@ def _far_apart(states: Value) -> Value:
     return base, per_sequence, per_head, per_row, per_column, height, width
 
 
+@triton.jit
+def _replay(
+    state: tl.tensor,
+    opened: Value,
+    requests: Requests,
+    sequence: tl.tensor,
+    start: tl.tensor,
+    last: tl.tensor,
+    ADVANCE: tl.constexpr,
+    OPTIONS: tl.constexpr,
+) -> tl.tensor:
+    """The state after the node `last` of a tree, from the root's.
+
+    The pool cannot supply it: a node's slot may be padding, or of a narrower type.
+    """
+    done = 0 * last - 1
+    while done != last:
+        node = last
+        while parent_of(requests, sequence, node) != done:
+            node = parent_of(requests, sequence, node)
+        _, state = ADVANCE(state, [_read(x, start + node) for x in opened], OPTIONS)
+        done = node
+    return state
+
+
 @triton.jit(do_not_specialize=["length", "sequences", "heads", "group", "slots", "depth"])
 def _fused_recurrent(
     tokens: Value,
@@ -141,6 +170,9 @@ def _fused_recurrent(
             state = tl.zeros([ROWS, K], tl.float32)
         else:
             state = load_state(_far_apart(h_in), source, head, row, ROWS, K)
+        if requests.has_initial_state is not None:
+            state = tl.where(resumes(requests, sequence, live), state, 0.0)
+        root = state
         opened: Value = (
             _open(tokens[0], batch, head // group, keys, KEY),
             _open(tokens[1], batch, head // group, keys, KEY),
@@ -149,6 +181,12 @@ def _fused_recurrent(
         for other in tl.static_range(3, len(tokens)):
             opened += (_open(tokens[other], batch, head, keys, KEY),)
         for token in range(start, stop):
+            if requests.parents is not None:
+                parent = parent_of(requests, sequence, token - start)
+                if parent != token - start - 1:
+                    state = _replay(
+                        root, opened, requests, sequence, start, parent, ADVANCE, OPTIONS
+                    )
             read, state = ADVANCE(state, [_read(x, token) for x in opened], OPTIONS)
             read *= scale
             if norm is not None:
@@ -160,7 +198,7 @@ def _fused_recurrent(
                     read *= gate
             tl.store(out + token * per_token, read, mask=inside)
             if EVERY_TOKEN:
-                target = slot_at(requests.state_indices, sequence, token - start, live)
+                target = slot_at(requests, sequence, token - start, live)
                 if target >= 0:
                     store_state(_far_apart(h_out), target, head, row, state)
         if h_out is not None and not EVERY_TOKEN:

@@ -35,21 +35,47 @@ def stride_of(x: Value, AXIS: tl.constexpr) -> tl.tensor:
 
 
 class Requests(NamedTuple):
-    """The first three are `strided`. Any may be None."""
+    """The tensors but `shared` are `strided`. Any field may be None."""
 
     cu_seqlens: Value
     state_indices: Value
     num_accepted_tokens: Value
+    has_initial_state: Value
+    parents: Value
+    pad_slot_id: Value
+    """Encoded as a stride is."""
     shared: Value
     """For each sequence, whether another uses one of its slots. With None, each program checks."""
 
 
 @triton.jit
-def slot_at(state_indices: Value, sequence: tl.tensor, column: Value, real: tl.tensor) -> tl.tensor:
-    entry = state_indices[0] + sequence * stride_of(state_indices, 0)
-    if len(state_indices) == 3:
-        entry += column * stride_of(state_indices, 1)
+def _entry(x: Value, sequence: tl.tensor, column: Value, real: tl.tensor) -> tl.tensor:
+    entry = x[0] + sequence * stride_of(x, 0)
+    if len(x) == 3:
+        entry += column * stride_of(x, 1)
     return tl.load(entry, mask=real, other=-1)
+
+
+@triton.jit
+def slot_at(requests: Requests, sequence: tl.tensor, column: Value, real: tl.tensor) -> tl.tensor:
+    """Negative for padding."""
+    slot = _entry(requests.state_indices, sequence, column, real)
+    if requests.pad_slot_id is not None:
+        slot = tl.where(slot == (requests.pad_slot_id - _LARGE) >> 4, -1, slot)
+    return slot
+
+
+@triton.jit
+def parent_of(requests: Requests, sequence: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """Of a live sequence's token, or one less for a negative `token`."""
+    parent = _entry(requests.parents, sequence, token, token >= 0).to(tl.int32)
+    return tl.where(token < 0, token - 1, parent)
+
+
+@triton.jit
+def resumes(requests: Requests, sequence: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Whether a sequence starts from what its slot holds, and not from zero."""
+    return live & (_entry(requests.has_initial_state, sequence, 0, live) != 0)
 
 
 @triton.jit
@@ -70,9 +96,7 @@ def _column(num_accepted_tokens: Value, sequence: tl.tensor, real: tl.tensor) ->
 
 @triton.jit
 def _shares_a_slot(
-    state_indices: Value,
-    num_accepted_tokens: Value,
-    cu_seqlens: Value,
+    requests: Requests,
     sequence: tl.tensor,
     sequences: tl.tensor,
     depth: tl.tensor,
@@ -83,45 +107,38 @@ def _shares_a_slot(
     for first in range(0, sequences, BLOCK):
         others = first + tl.arange(0, BLOCK)
         real = (others < sequences) & (others != sequence)
-        if cu_seqlens is not None:
+        if requests.cu_seqlens is not None:
+            cu_seqlens = requests.cu_seqlens
             entry = cu_seqlens[0] + others * stride_of(cu_seqlens, 0)
             real &= tl.load(entry, real, 0) < tl.load(entry + stride_of(cu_seqlens, 0), real, 0)
-        if len(state_indices) == 2:
-            shared |= slot_at(state_indices, others, 0, real) == slot_at(
-                state_indices, sequence, 0, exists
-            )
+        if len(requests.state_indices) == 2:
+            shared |= slot_at(requests, others, 0, real) == slot_at(requests, sequence, 0, exists)
         else:
-            start = tl.minimum(tl.maximum(_column(num_accepted_tokens, others, real), 0), depth - 1)
-            real &= slot_at(state_indices, others, start, real) >= 0
+            start = tl.minimum(
+                tl.maximum(_column(requests.num_accepted_tokens, others, real), 0), depth - 1
+            )
+            real &= slot_at(requests, others, start, real) >= 0
             for column in range(depth):
-                theirs = slot_at(state_indices, others, column, real)
+                theirs = slot_at(requests, others, column, real)
                 for own in range(depth):
-                    shared |= (theirs >= 0) & (
-                        theirs == slot_at(state_indices, sequence, own, exists)
-                    )
+                    shared |= (theirs >= 0) & (theirs == slot_at(requests, sequence, own, exists))
     return tl.max(shared.to(tl.int32)) > 0
 
 
 @triton.jit(do_not_specialize=["sequences", "depth"])
 def _find_shared_slots(
-    shared: tl.tensor,
-    cu_seqlens: Value,
-    state_indices: Value,
-    num_accepted_tokens: Value,
+    requests: Requests,
     sequences: tl.tensor,
     depth: tl.tensor,
 ) -> None:
     sequence = tl.program_id(0)
-    found = _shares_a_slot(
-        state_indices, num_accepted_tokens, cu_seqlens, sequence, sequences, depth, 256
-    )
-    tl.store(shared + sequence, found.to(tl.int32))
+    found = _shares_a_slot(requests, sequence, sequences, depth, 256)
+    tl.store(requests.shared + sequence, found.to(tl.int32))
 
 
 @triton.jit
 def _request(
-    state_indices: Value,
-    num_accepted_tokens: Value,
+    requests: Requests,
     sequence: tl.tensor,
     real: tl.tensor,
     count: tl.tensor,
@@ -129,13 +146,17 @@ def _request(
     depth: tl.tensor,
 ) -> Value:
     """The slot that a sequence starts from, and whether the sequence is faulty."""
-    column = _column(num_accepted_tokens, sequence, real)
-    source = slot_at(state_indices, sequence, tl.minimum(tl.maximum(column, 0), depth - 1), real)
+    column = _column(requests.num_accepted_tokens, sequence, real)
+    source = slot_at(requests, sequence, tl.minimum(tl.maximum(column, 0), depth - 1), real)
     faulty = source >= slots
-    if len(state_indices) == 3:
+    if len(requests.state_indices) == 3:
         faulty |= (column < 0) | (column >= depth) | (count > depth)
         for other in range(depth):
-            faulty |= slot_at(state_indices, sequence, other, real) >= slots
+            faulty |= slot_at(requests, sequence, other, real) >= slots
+    if requests.parents is not None:
+        for token in range(tl.minimum(count, depth)):
+            parent = _entry(requests.parents, sequence, token, real)
+            faulty |= (parent < -1) | (parent >= token)
     return source, faulty & (source >= 0)
 
 
@@ -150,19 +171,14 @@ def open_request(
     depth: tl.tensor,
 ) -> Value:
     """The slot that a sequence starts from, whether it runs, and its output if it does not."""
-    cu_seqlens, state_indices, num_accepted_tokens, shared = requests
     source, live, filler = sequence, sequence < sequences, 0.0
-    if state_indices is not None:
+    if requests.state_indices is not None:
         # This comes first, so that its loads overlap with the load of the sequence's own slot.
-        if shared is None:
-            clash = _shares_a_slot(
-                state_indices, num_accepted_tokens, cu_seqlens, sequence, sequences, depth, _BLOCK
-            )
+        if requests.shared is None:
+            clash = _shares_a_slot(requests, sequence, sequences, depth, _BLOCK)
         else:
-            clash = tl.load(shared + sequence, mask=live, other=0) != 0
-        source, faulty = _request(
-            state_indices, num_accepted_tokens, sequence, live, stop - start, slots, depth
-        )
+            clash = tl.load(requests.shared + sequence, mask=live, other=0) != 0
+        source, faulty = _request(requests, sequence, live, stop - start, slots, depth)
         faulty |= clash & (source >= 0)
         live = (source >= 0) & ~faulty & (start < stop)
         filler = tl.where(faulty, float("nan"), 0.0)
@@ -171,15 +187,17 @@ def open_request(
 
 def request_arguments(p: Any, indices: PoolIndices, sequences: int) -> dict[str, Any]:
     """What a kernel needs for `open_request`. With many sequences, this launches their check."""
-    state_indices, shared = indices.state_indices, None
-    operands = tuple(map(strided, (p.cu_seqlens, *indices)))
+    state_indices, pad = indices.state_indices, indices.pad_slot_id
+    tensors = {name: strided(x) for name, x in indices._asdict().items() if name != "pad_slot_id"}
+    encoded = None if pad is None else 16 * pad + _LARGE.value
+    requests = Requests(strided(p.cu_seqlens), **tensors, pad_slot_id=encoded, shared=None)
     every_token = state_indices is not None and state_indices.dim() == 2
     depth = state_indices.shape[1] if state_indices is not None and every_token else 1
     if state_indices is not None and sequences > _FEW:
-        shared = state_indices.new_empty(sequences, dtype=torch.int32)
-        launch(_find_shared_slots, (sequences,), shared, *operands, sequences, depth, num_warps=1)
+        requests = requests._replace(shared=state_indices.new_empty(sequences, dtype=torch.int32))
+        launch(_find_shared_slots, (sequences,), requests, sequences, depth, num_warps=1)
     return {
-        "requests": Requests._make((*operands, shared)),
+        "requests": requests,
         "sequences": sequences,
         "slots": 0 if state_indices is None else p.initial_state.shape[0],
         "depth": depth,

@@ -31,7 +31,7 @@ def run_in_torch(
     requests, pool, every_token = None, p.initial_state, False
     if indices.state_indices is not None:
         lengths = p.v.shape[1] if p.cu_seqlens is None else p.cu_seqlens.diff()
-        requests = Requests(pool.shape[0], *indices, lengths)
+        requests = Requests(pool.shape[0], indices, lengths)
         p, every_token = (
             p._replace(initial_state=requests.read(pool)),
             indices.state_indices.dim() == 2,
@@ -53,10 +53,16 @@ def run_in_torch(
         # Sequences that have ended write to a spare token.
         out = p.v.new_zeros(batch, length + 1, *p.v.shape[2:])
         rows = [x for x in inputs(p).values() if x is not None]
+        history = [state]
         for step in range(steps):
+            if requests and requests.parents is not None:
+                state = torch.stack(history)[
+                    requests.parents[:, step] + 1, torch.arange(len(state), device=row.device)
+                ]
             due, token = step < counts, (starts + step).clamp(max=length - 1)
             read, advanced = advance(state, *(x[row, token] for x in rows))
             state = torch.where(due[:, None, None, None], advanced, state)
+            history += [state] if requests and requests.parents is not None else []
             out[row, torch.where(due, token, length)] = read * p.scale
             if requests and every_token:
                 requests.write(pool, step, keys_first(p, state), due)

@@ -24,14 +24,21 @@ from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import ASSERTING, staged
 from ops_common._kernels.tile import Value, load_cu_seqlens, open_rows, sigmoid
 from ops_common._linear._kernels.chunks import last_start
-from ops_common._linear._kernels.pools import Requests, open_request, request_arguments, slot_at
+from ops_common._linear._kernels.pools import (
+    Requests,
+    open_request,
+    parent_of,
+    request_arguments,
+    resumes,
+    slot_at,
+)
 from ops_common._linear.pools import PoolIndices
 from ops_common._modules._kernels.common import rows_operand, sum_partials
 from ops_common._modules._problems import Convolution
 from ops_common._runtime.sizes import cdiv, padded
 
 # Four channels for each thread of four warps.
-BLOCK, UNROLL = tl.constexpr(512), tl.constexpr(8)
+BLOCK, UNROLL = tl.constexpr(512), tl.constexpr(4)
 _FORWARD_CHUNK = 64
 # The backward also reads the W − 1 tokens after its chunk, which count towards this.
 _BACKWARD_STEPS = 128
@@ -145,6 +152,73 @@ def _store_window(
         tl.store(addresses, window[len(window) - S + j], inside)
 
 
+@triton.jit
+def _first_window(
+    x: Value,
+    h_in: Value,
+    slot: tl.tensor,
+    requests: Requests,
+    at: Chunk,
+    columns: tl.tensor,
+    live: tl.tensor,
+    W: tl.constexpr,
+    S: tl.constexpr,
+) -> Value:
+    if requests.has_initial_state is not None:
+        live &= (at.start > at.first) | resumes(requests, at.sequence, live)
+    return _window_before(x, h_in, slot, at, columns, live, W, S)
+
+
+@triton.jit
+def _store_output(
+    z: tl.tensor,
+    residual: Value,
+    y: Value,
+    batch: tl.tensor,
+    token: tl.tensor,
+    columns: tl.tensor,
+    valid: Value,
+    SILU: tl.constexpr,
+) -> None:
+    if SILU:
+        z *= sigmoid(z)
+    if residual is not None:
+        z += _load(open_rows(residual, batch, 0), token, columns, valid).to(tl.float32)
+    _store(y, token, columns, valid, z)
+
+
+@triton.jit
+def _convolve_tree(
+    x: Value,
+    residual: Value,
+    y: Value,
+    pool: Value,
+    root: Value,
+    parameters: Value,
+    requests: Requests,
+    at: Chunk,
+    columns: tl.tensor,
+    S: tl.constexpr,
+    SILU: tl.constexpr,
+) -> None:
+    """All of a sequence's tokens. From −1 down, a token's ancestors are in the window `root`."""
+    W: tl.constexpr = len(root)
+    tl.debug_barrier()  # every thread has read the state that this may overwrite
+    for token in range(at.first, at.end):
+        node = token - at.first
+        window: Value = ()
+        for _ in tl.static_range(W):
+            row = _load(x, at.first + node, columns, node >= 0).to(tl.float32)
+            for j in tl.static_range(W):
+                row = tl.where(node == j - W, root[j], row)
+            window, node = (row,) + window, parent_of(requests, at.sequence, node)  # noqa: RUF005
+        z = _weighted(window, parameters[0], parameters[1])
+        _store_output(z, residual, y, at.batch, token, columns, True, SILU)
+        target = slot_at(requests, at.sequence, token - at.first, True)
+        if pool is not None and target >= 0:
+            _store_window(pool, target, columns, window, S)
+
+
 @triton.jit(do_not_specialize=["cu_seqlens", "length", "sequences", "slots", "depth"])
 def _convolve(
     x: Value,
@@ -177,9 +251,14 @@ def _convolve(
     if not live:
         for token in range(at.start, at.stop):
             _store(y, token, columns, True, filler)
+    elif requests.parents is not None:
+        if at.start == at.first:
+            root = _first_window(x, h_in, source, requests, at, columns, live, W, S)
+            parameters = _parameters(weight, bias, columns, channels, W)
+            _convolve_tree(x, residual, y, h_out, root, parameters, requests, at, columns, S, SILU)
     elif (at.start < at.stop) | (at.start == at.first):
         taps, b = _parameters(weight, bias, columns, channels, W)
-        window = _window_before(x, h_in, source, at, columns, live, W, S)
+        window = _first_window(x, h_in, source, requests, at, columns, live, W, S)
         if h_out is not None and at.start == at.first:
             tl.debug_barrier()  # every thread has read the state that this may overwrite
             kept = window
@@ -187,7 +266,7 @@ def _convolve(
             for token in range(begin, at.end):
                 kept = _pushed(kept, _load(x, token, columns, True))
                 if EVERY_TOKEN:
-                    target = slot_at(requests.state_indices, at.sequence, token - at.first, live)
+                    target = slot_at(requests, at.sequence, token - at.first, live)
                     if target >= 0:
                         _store_window(h_out, target, columns, kept, S)
             if not EVERY_TOKEN:
@@ -200,13 +279,7 @@ def _convolve(
             for i in tl.static_range(UNROLL):
                 window = _pushed(window, rows[i])
                 z, valid = _weighted(window, taps, b), start + i < at.stop
-                if SILU:
-                    z *= sigmoid(z)
-                if residual is not None:
-                    z += _load(open_rows(residual, at.batch, 0), start + i, columns, valid).to(
-                        tl.float32
-                    )
-                _store(y, start + i, columns, valid, z)
+                _store_output(z, residual, y, at.batch, start + i, columns, valid, SILU)
 
 
 @triton.jit
@@ -217,6 +290,17 @@ def _from_final_state(
     addresses, inside = _in_state(dh_out, at.sequence, columns, token - (at.end - S))
     held = live & (token >= at.end - S) & (token < at.end)
     return tl.load(addresses, inside & held, 0).to(tl.float32)
+
+
+@triton.jit
+def _load_pairs(
+    x: Value, dy: Value, start: tl.tensor, stop: tl.tensor, columns: tl.tensor
+) -> Value:
+    rows: Value = ()
+    for i in tl.static_range(UNROLL):
+        valid = start + i < stop
+        rows += (_load(x, start + i, columns, valid), _load(dy, start + i, columns, valid))
+    return rows
 
 
 @triton.jit(do_not_specialize=["cu_seqlens", "length", "sequences"])
@@ -266,11 +350,10 @@ def _grad_convolve(
 
     last = tl.where((at.start < at.stop) | opens, at.stop + (W - 1), at.start)
     readable = tl.where(live, tl.minimum(last, at.end), 0)
+    # Few warps fit in an SM, so each loads the next tokens while it computes.
+    ahead = _load_pairs(x, dy, at.start, readable, columns)
     for start in range(at.start, last, UNROLL):
-        rows: Value = ()
-        for i in tl.static_range(UNROLL):
-            valid = start + i < readable
-            rows += (_load(x, start + i, columns, valid), _load(dy, start + i, columns, valid))
+        rows, ahead = ahead, _load_pairs(x, dy, start + UNROLL, readable, columns)
         for i in tl.static_range(UNROLL):
             token, dz = start + i, rows[2 * i + 1].to(tl.float32)
             window = _pushed(window, rows[2 * i])

@@ -23,7 +23,7 @@ from ops_common._modules._problems import Norm
 from ops_common._runtime.sizes import block_width, cdiv, padded
 
 # The elements of a tile, and of a thread, where the rows' width allows.
-_TILE, _PER_THREAD = 2048, 16
+_TILE, _PER_THREAD = 2048, 8
 _BACKWARD_TILES = 16
 
 

@@ -66,6 +66,22 @@ def _output(p: Convolution, x: _Padded) -> Tensor:
     return x.tokens(y if p.residual is None else y + p.residual)
 
 
+def _follow_parents(p: Convolution, x: _Padded, parents: Tensor, step: int) -> Tensor:
+    """The states after each sequence's token `step` of a tree. It also corrects that token's z."""
+    sequence = torch.arange(p.sequences, device=parents.device)
+    row, due = sequence if p.cu_seqlens is None else 0 * sequence, step < x.counts
+    # From −1 down, the nodes are the columns of the state, which stand before the tokens.
+    nodes = [torch.zeros_like(sequence) + (x.counts - 1).clamp(max=step)]
+    for _ in range(x.width - 1):
+        node = nodes[-1]
+        nodes.append(torch.where(node < 0, node - 1, parents[sequence, node.relu()]))
+    window = x.rows[row[:, None], x.starts[:, None] + torch.stack(nodes[::-1], 1)]
+    z = (window * x.taps).sum(1) + (0 if p.bias is None else p.bias.to(x.dtype))
+    own = (x.place - x.starts[x.sequence] == step) & x.real[:, 0] & due[x.sequence]
+    x.z = torch.where(own[:, None], z.view(len(x.z), -1, z.shape[1])[:, x.sequence], x.z)
+    return window[:, x.width - x.kept :].mT
+
+
 def convolve(p: Convolution, y: Tensor, final_state: Tensor | None, indices: PoolIndices) -> None:
     """`final_state` may be the initial one. With a pool, it is."""
     if indices.state_indices is None or final_state is None:
@@ -75,14 +91,17 @@ def convolve(p: Convolution, y: Tensor, final_state: Tensor | None, indices: Poo
             final_state.copy_(x.states(x.rows, x.starts + x.counts))
         return
     lengths = p.x.shape[1] if p.cu_seqlens is None else p.cu_seqlens.diff()
-    requests = Requests(len(final_state), *indices, lengths)
+    requests = Requests(len(final_state), indices, lengths)
     x = _Padded(p._replace(initial_state=requests.read(final_state)))
     counts = x.counts.expand(p.sequences)
     if indices.state_indices.dim() == 1:
         requests.write(final_state, 0, x.states(x.rows, x.starts + x.counts), counts > 0)
     else:
         for step in range(min(requests.slots.shape[1], p.x.shape[1])):
-            states = x.states(x.rows, x.starts + x.counts.clamp(max=step + 1))
+            if requests.parents is None:
+                states = x.states(x.rows, x.starts + x.counts.clamp(max=step + 1))
+            else:
+                states = _follow_parents(p, x, requests.parents, step)
             requests.write(final_state, step, states, step < counts)
     live, faulty = (
         f.view(len(y), -1)[:, x.sequence, None] for f in (requests.live, requests.faulty)

@@ -2,8 +2,8 @@
 
 A `Symbol` has its value in the traced call, and the name of the variable that holds it in later
 calls. Arithmetic adds an assignment to the plan. A comparison gives a real bool and adds a *guard*,
-the condition under which the rest of the trace is valid. `int(symbol)` guards on the value itself,
-which suits a head size but would make a trace for every length.
+the condition under which the rest of the trace is valid. `int` and `float` guard on the value
+itself, which suits a head size but would make a trace for every length.
 """
 
 import math
@@ -144,6 +144,9 @@ class Symbol:
     def __index__(self) -> int:
         self.__eq__(self.value)
         return self.value
+
+    def __float__(self) -> float:
+        return float(self.__index__())
 
     def __pow__(self, exponent: float) -> float:
         return int(self) ** exponent

@@ -14,7 +14,7 @@ from dplr_ops._ops.arguments import (
 )
 from dplr_ops._ops.chunk import CHUNKED
 from ops_common._linear.fused_recurrent import FusedRecurrent
-from ops_common._linear.pools import PoolIndices
+from ops_common._linear.pools import pool_indices
 from ops_common._runtime.backends import Backend
 from ops_common._runtime.checks import check_flag
 from ops_common._runtime.dispatch import needs_gradient
@@ -47,6 +47,9 @@ def fused_recurrent_dplr_delta_rule(
     state_v_first: bool = False,
     state_indices: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    pad_slot_id: int | None = None,
+    parents: Tensor | None = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """The diagonal-plus-low-rank delta rule a token at a time, in one launch: for decoding.
@@ -60,13 +63,19 @@ def fused_recurrent_dplr_delta_rule(
             sequence i's token t goes to slot `[i, t]`.
         num_accepted_tokens: `[N]`, from 1 to n. Sequence i starts from slot
             `[i, num_accepted_tokens[i] − 1]`, and without it from `[i, 0]`.
+        has_initial_state: `[N]`. Where False, the sequence starts from zero.
+        pad_slot_id: an index that counts as negative.
+        parents: `[N, n]`, for a tree of drafts. Token t follows token `parents[i, t] < t`, or the
+            start if that is −1.
 
     The other arguments and the results are those of `chunk_dplr_delta_rule`. With a pool, the
     second result is always the pool.
     """
     _refuse_reverse(reverse)
     tensors = q, k, v, a, b, gk, initial_state, cu_seqlens
-    indices = PoolIndices(state_indices, num_accepted_tokens)
+    indices = pool_indices(
+        state_indices, num_accepted_tokens, has_initial_state, parents, pad_slot_id
+    )
     options = Options(scale, decay, state_v_first, DPLR_NAMES)
     return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend)
 
@@ -87,6 +96,9 @@ def fused_recurrent_rwkv7(
     state_v_first: bool = False,
     state_indices: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    pad_slot_id: int | None = None,
+    parents: Tensor | None = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """RWKV-7's time mixing for decoding: `fused_recurrent_dplr_delta_rule` in RWKV-7's order.
@@ -96,7 +108,9 @@ def fused_recurrent_rwkv7(
     """
     refuse_no_scale(scale)
     tensors = r, k, v, a, b, w, initial_state, cu_seqlens
-    indices = PoolIndices(state_indices, num_accepted_tokens)
+    indices = pool_indices(
+        state_indices, num_accepted_tokens, has_initial_state, parents, pad_slot_id
+    )
     options = Options(scale, decay, state_v_first, RWKV7_NAMES)
     return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend)
 
@@ -118,6 +132,9 @@ def fused_mul_recurrent_rwkv7(
     state_v_first: bool = False,
     state_indices: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    pad_slot_id: int | None = None,
+    parents: Tensor | None = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_rwkv7` as fla's RWKV-7 layer calls it: with −kk for a, and kk · a for b.
@@ -146,5 +163,8 @@ def fused_mul_recurrent_rwkv7(
             state_v_first=state_v_first,
             state_indices=state_indices,
             num_accepted_tokens=num_accepted_tokens,
+            has_initial_state=has_initial_state,
+            pad_slot_id=pad_slot_id,
+            parents=parents,
             backend=backend,
         )

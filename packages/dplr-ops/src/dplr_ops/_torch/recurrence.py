@@ -18,7 +18,7 @@ def _stack(*tiles: Tensor) -> Tensor:
     return torch.cat(tiles, -2)
 
 
-class _DplrRule(ChunkedRule):
+class DplrRule(ChunkedRule):
     """Tensors are `[B, slots, H, rows, …]`. `readers` stacks q and a, and `writers` k and b."""
 
     CHUNK = 32
@@ -79,7 +79,7 @@ class _DplrRule(ChunkedRule):
         return q @ states + self.pairs[..., : self.chunk, :] @ values
 
     def gradients(
-        self, do: Tensor, states: Tensor, values: Tensor, h: Tensor, d_reads: Tensor
+        self, do: Tensor, states: Tensor, values: Tensor, h: Tensor, d_reads: Tensor, /
     ) -> dict[str, Tensor]:
         dv = (self.writers * self.write)[..., : self.chunk, :] @ h + self.pairs[
             ..., : self.chunk
@@ -105,4 +105,4 @@ class _DplrRule(ChunkedRule):
         return {"q": dq, "k": dk, "v": dv, "a": da, "b": db, "w": dg}
 
 
-forward, backward = _DplrRule.forward, _DplrRule.backward
+forward, backward = DplrRule.forward, DplrRule.backward

@@ -9,7 +9,6 @@ from dplr_ops._ops.chunk import chunk_rwkv7
 from dplr_ops._ops.fused_recurrent import fused_recurrent_rwkv7
 from ops_common._modules.conv import causal_conv1d
 from ops_common._modules.layer import (
-    FEW_TOKENS,
     Call,
     RecurrentCache,
     RecurrentLayer,
@@ -215,8 +214,7 @@ class RWKV7(RecurrentLayer):
         erased = l2norm(erased, 1e-12, backend=self.backend)
 
         rule: Any = chunk_rwkv7
-        few = x.shape[1] <= FEW_TOKENS * (1 if call.cu_seqlens is None else call.sequences(x))
-        if cache is not None and call.cp_group is None and not torch.is_grad_enabled() and few:
+        if call.has_few_tokens(x):
             rule, _ = fused_recurrent_rwkv7, options.pop("cp_group")
         state = cache and cache.recurrent_state
         out, state = rule(r, w, k, v, -erased, erased * rate, 1.0, state, decay="logit", **options)

@@ -8,6 +8,8 @@ from torch import Tensor
 from ops_common._kernels.operands import aligned, staged
 from ops_common._linear._kernels.call import BackwardParts, by_head
 from ops_common._linear._kernels.chunks import Chunks, fill_chunk_table, find_chunks
+from ops_common._linear._kernels.gated.reverse_scan import launch_reverse_scan
+from ops_common._linear._kernels.gated.scan import launch_scan
 from ops_common._linear.problem import Backward, Forward
 from ops_common._linear.split import allocate_chunk_table
 from ops_common._runtime.plans import opaque
@@ -17,8 +19,6 @@ from wy_ops._kernels.gradients import gradients
 from wy_ops._kernels.layer_step import layer_step as layer_step
 from wy_ops._kernels.operands import Operands, allocate_scratch
 from wy_ops._kernels.prepare import prepare
-from wy_ops._kernels.reverse_scan import launch_reverse_scan
-from wy_ops._kernels.scan import launch_scan
 from wy_ops._kernels.step import step as step
 from wy_ops._problems import Representation
 

@@ -18,44 +18,25 @@ from torch import Tensor
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.tile import LOG2E, Value
 from ops_common._linear._kernels.chunks import chunk_at
+from ops_common._linear._kernels.gated.gates import gate_terms, softplus
+from ops_common._linear._kernels.gated.vectors import BETA, G_LOW, G, divisible, open_vectors
 from ops_common._runtime.sizes import cdiv
 from wy_ops._kernels.operands import Operands
 from wy_ops._kernels.vectors import (
-    BETA,
     BETA_VALUES,
     D_BETA,
-    G_LOW,
     KEY_OUTGOING,
     KEY_STATE,
     PAIRS,
     QUERY_STATE,
     TERMS,
     THROUGH,
-    G,
-    divisible,
-    open_vectors,
 )
-from wy_ops._problems import LARGEST_A_LOG, DeltaRule
+from wy_ops._problems import DeltaRule
 
 # e^g is zero in float32 from here down, and a g of −∞ would make NaN of G's differences.
 _FLOOR = tl.constexpr(-104.0)
-_LARGEST_A_LOG = tl.constexpr(LARGEST_A_LOG)
 _HEADS = 8
-
-
-@triton.jit
-def softplus(x: tl.tensor) -> tl.tensor:
-    y = tl.exp(-tl.abs(x))
-    series = y * (1 - y * (1 / 2 - y * (1 / 3 - y * (1 / 4 - y / 5))))
-    return tl.where(x < 0, 0.0, x) + tl.where(y < 0.05, series, tl.log(1 + y))
-
-
-@triton.jit
-def gate_terms(raw: tl.tensor, A_log: tl.tensor) -> Value:
-    """The argument of softplus, and the factor −e^A_log kept finite: see `LARGEST_A_LOG`."""
-    large = A_log > _LARGEST_A_LOG
-    excess = tl.where(large, A_log - _LARGEST_A_LOG, 0.0)
-    return raw + excess, -tl.exp(tl.where(large, _LARGEST_A_LOG, A_log))
 
 
 @triton.jit

@@ -36,30 +36,32 @@ from ops_common._kernels.tile import (
     widened,
 )
 from ops_common._linear._kernels.chunks import chunk_at
-from ops_common._runtime.sizes import cdiv
-from wy_ops._kernels.norms import inverse_norm, sum_of_squares, through_norm
-from wy_ops._kernels.operands import Operands, Scratch
-from wy_ops._kernels.vectors import (
+from ops_common._linear._kernels.gated.norms import inverse_norm, sum_of_squares, through_norm
+from ops_common._linear._kernels.gated.vectors import (
     BETA,
-    BETA_VALUES,
-    D_BETA,
     KEY_NORM,
-    KEY_OUTGOING,
-    KEY_STATE,
-    PAIRS,
     QUERY_NORM,
-    QUERY_STATE,
-    TERMS,
-    THROUGH,
     VECTORS,
     G,
-    decay_to_end,
     divisible,
     load_vector,
     open_vectors,
-    pair_decay,
     store_vector,
     total_decay,
+)
+from ops_common._runtime.sizes import cdiv
+from wy_ops._kernels.operands import Operands, Scratch
+from wy_ops._kernels.vectors import (
+    BETA_VALUES,
+    D_BETA,
+    KEY_OUTGOING,
+    KEY_STATE,
+    PAIRS,
+    QUERY_STATE,
+    TERMS,
+    THROUGH,
+    decay_to_end,
+    pair_decay,
 )
 from wy_ops._problems import DeltaRule
 

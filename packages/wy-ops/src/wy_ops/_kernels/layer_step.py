@@ -9,9 +9,9 @@ from wy_ops._kernels.step import step
 from wy_ops._problems import Mixer
 
 
-def layer_step(p: Mixer, conv_state: Tensor, state: Tensor, out: Tensor) -> None:
+def layer_step(p: Mixer, z: Tensor, conv_state: Tensor, state: Tensor, out: Tensor) -> None:
     """Both states are updated in place."""
     convolved = p.qkv.new_empty(p.qkv.shape)
     convolve(p.convolution._replace(initial_state=conv_state), convolved, conv_state, NO_POOL)
     rule = p.rule(convolved)._replace(initial_state=state)
-    step(rule, out, state, NO_POOL, OutputNorm(p.z, p.norm_weight, p.eps, p.swish))
+    step(rule, out, state, NO_POOL, OutputNorm(z, p.norm_weight, p.eps, p.swish))

@@ -5,25 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ops_common._kernels.operands import gluon_twin, operand
-from ops_common._linear._kernels.call import Call, by_head
-from ops_common._linear._kernels.solve_tril import inverse_precision
-from ops_common._linear.context_parallel import ContextParallel
+from ops_common._kernels.operands import gluon_twin
+from ops_common._linear._kernels.call import by_head
+from ops_common._linear._kernels.gated.call import GatedCall
 from ops_common._runtime.configs import Config
 from wy_ops._configs import IN_FLOAT16, TABLE
 from wy_ops._kernels.vectors import TERMS
 from wy_ops._problems import DeltaRule, Saved
 
 
-class Operands(Call):
-    CONFIGS = TABLE
-
-    def __init__(self, p: DeltaRule, saved: Saved, cp: ContextParallel | None) -> None:
-        super().__init__(p, saved, cp)
-        self.vectors, self.matrices = saved.vectors, saved.matrices
-        self.l2norm, self.group = p.use_qk_l2norm_in_kernel, self.heads // self.k.shape[1]
-        precision = inverse_precision(self.k.dtype, bounded=False)
-        self.constants = {"K": self.width, "PRECISION": precision}
+class Operands(GatedCall):
+    RULE, CONFIGS = "wy", TABLE
 
     def config(self, kernel: str) -> Config:
         half = self.k.dtype == torch.float16
@@ -31,9 +23,6 @@ class Operands(Call):
 
     def twin(self, config: Config, name: str, *others: Tensor) -> Any:
         return gluon_twin(config, f"{__package__}.{name}", self.q, self.k, self.v, *others)
-
-    def states(self, x: Tensor | None, config: Config, values: int) -> Any:
-        return operand(x, values, config.descriptors, self.width)
 
 
 class Scratch(NamedTuple):

@@ -11,10 +11,8 @@ from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import operand, triton_type
 from ops_common._kernels.tile import Value, as_operand, load_tile, open_rows, store_tile
 from ops_common._linear._kernels.chunks import chunk_at
-from ops_common._linear._kernels.solve_tril import dither, inverse_precision, invert_unit_lower
-from wy_ops._kernels.norms import inverse_norm, sum_of_squares
-from wy_ops._kernels.operands import Operands
-from wy_ops._kernels.vectors import (
+from ops_common._linear._kernels.gated.norms import inverse_norm, sum_of_squares
+from ops_common._linear._kernels.gated.vectors import (
     BETA,
     KEY_NORM,
     KEY_READ,
@@ -22,12 +20,13 @@ from wy_ops._kernels.vectors import (
     QUERY_NORM,
     QUERY_READ,
     G,
-    decay_to_end,
     load_vector,
     open_vectors,
-    pair_decay,
     store_vector,
 )
+from ops_common._linear._kernels.solve_tril import dither, inverse_precision, invert_unit_lower
+from wy_ops._kernels.operands import Operands
+from wy_ops._kernels.vectors import decay_to_end, pair_decay
 
 
 @triton.jit(do_not_specialize=["length", "heads", "group"])

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ops_common._kernels.tile import Value
 from ops_common._linear._kernels.fused_recurrent import OutputNorm, decayed, fused_recurrent
+from ops_common._linear._kernels.gated.gates import gate_terms, softplus
 from ops_common._linear.pools import PoolIndices
 from ops_common._runtime.configs import Config
 from ops_common._runtime.sizes import block_width
 from wy_ops._configs import STEP_TABLE
-from wy_ops._kernels.gates import gate_terms, softplus
 from wy_ops._problems import DeltaRule
 
 # The bits of OPTIONS.

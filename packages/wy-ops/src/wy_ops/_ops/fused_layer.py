@@ -42,7 +42,7 @@ def _on_device(p: Mixer) -> Mixer:
 def _allocate(p: Mixer) -> list[Tensor]:
     """The rule's output, and its `Saved`. Only the sizes of `qkv`'s views are read."""
     saved = Saved.allocate(p.rule(p.qkv), training=True, sharded=False)
-    return [p.qkv.new_empty(p.z.shape), *(x for x in saved if x is not None)]
+    return [p.qkv.new_empty(p.out_shape), *(x for x in saved if x is not None)]
 
 
 @planned
@@ -108,34 +108,33 @@ _conv_rule = define_differentiable(
 
 def conv_rule(p: Mixer) -> Tensor:
     """The rule's output, before the norm. There are tokens, and 16 divides both head sizes."""
-    # Only the gate's shape matters here, and keeping the gate itself would hold its memory.
-    return _conv_rule("triton", *p._replace(z=p.z.new_empty(()).expand(p.z.shape)))[0]
+    return _conv_rule("triton", *p)[0]
 
 
 @planned
-def _step(conv_state: Tensor, state: Tensor, *args: Any) -> Tensor:
+def _step(conv_state: Tensor, state: Tensor, z: Tensor, *args: Any) -> Tensor:
     p = Mixer(*args)
-    out = p.qkv.new_empty(p.z.shape)
-    _kernels("wy_ops", p).layer_step(p, conv_state, state, out)
+    out = p.qkv.new_empty(z.shape)
+    _kernels("wy_ops", p).layer_step(p, z, conv_state, state, out)
     mark_updated((conv_state, state))
     return out
 
 
-def _run_step(conv_state: Tensor, state: Tensor, *args: Any) -> Tensor:
+def _run_step(conv_state: Tensor, state: Tensor, z: Tensor, *args: Any) -> Tensor:
     p = Mixer(*args)
-    return _step(conv_state, state, *(p if p.cu_seqlens is None else _on_device(p)))
+    return _step(conv_state, state, z, *(p if p.cu_seqlens is None else _on_device(p)))
 
 
 _step_operator = define_update(
     "wy_layer_step",
-    f"Tensor(a!) conv_state, Tensor(b!) state, {schema(Mixer)}",
+    f"Tensor(a!) conv_state, Tensor(b!) state, Tensor z, {schema(Mixer)}",
     _run_step,
-    lambda conv_state, state, *p: Mixer(*p).qkv.new_empty(Mixer(*p).z.shape),
+    lambda conv_state, state, z, *p: Mixer(*p).qkv.new_empty(z.shape),
     "a fused decode step has no gradients",
 )
 
 
-def layer_step(p: Mixer, conv_state: Tensor, state: Tensor) -> Tensor:
+def layer_step(p: Mixer, z: Tensor, conv_state: Tensor, state: Tensor) -> Tensor:
     """The norm's output. There are tokens, and no gradients."""
-    args = conv_state, state, *p
+    args = conv_state, state, z, *p
     return (_run_step if is_plain(args) else _step_operator)(*args)

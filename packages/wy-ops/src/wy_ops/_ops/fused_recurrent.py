@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ops_common._linear.fused_recurrent import FusedRecurrent
-from ops_common._linear.pools import PoolIndices
+from ops_common._linear.pools import pool_indices
 from ops_common._runtime.backends import Backend
 from ops_common._runtime.checks import refuse_option
 from wy_ops._ops.arguments import Options, check_delta_rule
@@ -27,6 +27,9 @@ def fused_recurrent_gated_delta_rule(
     state_v_first: bool = False,
     state_indices: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    pad_slot_id: int | None = None,
+    parents: Tensor | None = None,
     use_gate_in_kernel: bool = False,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
@@ -50,6 +53,10 @@ def fused_recurrent_gated_delta_rule(
             sequence i's token t goes to slot `[i, t]`.
         num_accepted_tokens: `[N]`, from 1 to n. Sequence i starts from slot
             `[i, num_accepted_tokens[i] − 1]`, and without it from `[i, 0]`.
+        has_initial_state: `[N]`. Where False, the sequence starts from zero.
+        pad_slot_id: an index that counts as negative.
+        parents: `[N, n]`, for a tree of drafts. Token t follows token `parents[i, t] < t`, or the
+            start if that is −1.
         gk, gv: fla's decays for each channel. Only None is accepted.
 
     The other arguments and the results are those of `chunk_gated_delta_rule`. With a pool, the
@@ -62,5 +69,7 @@ def fused_recurrent_gated_delta_rule(
         *(allow_neg_eigval, state_v_first, transpose_state_layout, chunk_size, cp_context),
     )
     tensors = q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens
-    indices = PoolIndices(state_indices, num_accepted_tokens)
+    indices = pool_indices(
+        state_indices, num_accepted_tokens, has_initial_state, parents, pad_slot_id
+    )
     return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend)

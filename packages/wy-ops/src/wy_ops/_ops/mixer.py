@@ -1,12 +1,12 @@
 """A Gated DeltaNet layer between its projections, for `nn` and for the transformers patch."""
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ops_common._modules.conv import causal_conv1d
-from ops_common._modules.layer import FEW_TOKENS
+from ops_common._modules.layer import Call
 from ops_common._modules.norm import rms_norm_gated
 from ops_common._runtime.aliasing import guard_aliases
 from ops_common._runtime.backends import Backend, choose_backend
@@ -14,7 +14,6 @@ from ops_common._runtime.checks import (
     FLOAT,
     MAX_HEAD_SIZE,
     MAX_VALUE_SIZE,
-    check_head_size,
     check_integer,
     check_shape,
     check_type,
@@ -39,9 +38,8 @@ def _fits_registers(key: int, value: int) -> bool:
 
 def _check(p: Mixer) -> None:
     """The projections and parameters are the user's to replace, and the fused ops check nothing."""
-    (batch, length, heads, value), channels = p.z.shape, p.qkv.shape[2]
+    (batch, length, channels), heads, value = p.qkv.shape, p.g.shape[-1], p.value
     expected: list[tuple[str, Tensor, str, tuple[int, ...]]] = [
-        ("the projection of q, k and v", p.qkv, "B, T, D", (batch, length, channels)),
         ("the convolution's weight", p.conv_weight, "D, W", (channels, p.conv_weight.shape[-1])),
         ("the projection of the decay", p.g, "B, T, HV", (batch, length, heads)),
         ("the projection of beta", p.beta, "B, T, HV", (batch, length, heads)),
@@ -50,17 +48,25 @@ def _check(p: Mixer) -> None:
         ("the norm's weight", p.norm_weight, "V", (value,)),
     ]
     for name, x, layout, shape in expected:
-        if x.shape != shape or x.device != p.z.device:
-            check_type(name, x, FLOAT, p.z.device)
+        if x.shape != shape or x.device != p.qkv.device:
+            check_type(name, x, FLOAT, p.qkv.device)
             check_shape(name, x, layout, shape)
     check_integer("the key size", p.key, 1, MAX_HEAD_SIZE)
-    check_head_size("v", p.z, MAX_VALUE_SIZE)
+    check_integer("the value size", value, 1, MAX_VALUE_SIZE)
     key_heads = p.key_heads
     if key_heads < 1 or heads % key_heads or channels != 2 * key_heads * p.key + heads * value:
         raise ValueError(
             f"the projection of q, k and v must have 2 H x {p.key} + {heads} x {value} channels, "
             f"where H divides {heads}, got {channels}"
         )
+
+
+def _gate(p: Mixer, project: Callable[[], Tensor]) -> Tensor:
+    z, (batch, length, heads, value) = project(), p.out_shape
+    if z.shape != (shape := (batch, length, heads * value)) or z.device != p.qkv.device:
+        check_type("the projection of the gate", z, FLOAT, p.qkv.device)
+        check_shape("the projection of the gate", z, "B, T, HV V", shape)
+    return z.unflatten(2, (heads, value))
 
 
 def _separate_ops(
@@ -75,7 +81,7 @@ def _separate_ops(
         cp_group=cp_group,
         backend=backend,
     )
-    width, (heads, value) = p.key_heads * p.key, p.z.shape[2:]
+    width, (heads, value) = p.key_heads * p.key, p.out_shape[2:]
     q, k, v = convolved.split([width, width, heads * value], 2)
     rule: Any = fused_recurrent_gated_delta_rule if few else chunk_gated_delta_rule
     out: Tensor
@@ -99,26 +105,33 @@ def _separate_ops(
     return out
 
 
-def mix(p: Mixer, states: States | None, cp_group: Group | None, backend: Backend) -> Tensor:
+def mix(
+    p: Mixer,
+    project_gate: Callable[[], Tensor],
+    states: States | None,
+    cp_group: Group | None,
+    backend: Backend,
+) -> Tensor:
     """The input of the output projection. The `states`, which the caller checks, are updated."""
     p = p._replace(qkv=autocast(p.qkv))
     _check(p)
-    value = p.z.shape[3]
+    # Without states the gate is projected last. Autograd then takes its gradient first, and frees
+    # it before the rule's backward allocates.
+    z, value = None if states is None else _gate(p, project_gate), p.value
     fused = choose_backend(backend, p.qkv) == "triton" and cp_group is None
     fused = (
         fused and has_tokens(p.qkv, p.cu_seqlens) and p.key % ALIGNMENT == value % ALIGNMENT == 0
     )
-    sequences = 1 if p.cu_seqlens is None else p.cu_seqlens.shape[0] - 1
-    few = states is not None and cp_group is None and not torch.is_grad_enabled()
-    few = few and p.qkv.shape[1] <= FEW_TOKENS * sequences
-    if fused and few and states is not None and _fits_registers(p.key, value):
+    few = Call(states, p.cu_seqlens, cp_group).has_few_tokens(p.qkv)
+    if fused and few and states and z is not None and _fits_registers(p.key, value):
         for state in states:
             guard_aliases(state)
-        return layer_step(p, *states).flatten(2)
+        return layer_step(p, z, *states).flatten(2)
     if fused and states is None:
         out = conv_rule(p)
     else:
         out = _separate_ops(p, states, few, cp_group, backend)
     activation: Any = "swish" if p.swish else "sigmoid"
-    y = rms_norm_gated(out, p.z, p.norm_weight, None, activation, eps=p.eps, backend=backend)
+    z = _gate(p, project_gate) if z is None else z
+    y = rms_norm_gated(out, z, p.norm_weight, None, activation, eps=p.eps, backend=backend)
     return y.flatten(2)

@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
+from ops_common._linear.gated import check_kv
 from ops_common._runtime.backends import Backend, choose_backend
 from ops_common._runtime.checks import check_flag
 from ops_common._runtime.dtypes import accumulator, autocast, promote
 from ops_common._runtime.varlen import own_cu_seqlens
 from wy_ops._ops import operators
-from wy_ops._ops.arguments import check_chunk_size, check_gate, check_kv
+from wy_ops._ops.arguments import check_chunk_size, check_gate
 
 
 def wy_prepare(

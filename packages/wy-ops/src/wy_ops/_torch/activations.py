@@ -2,18 +2,10 @@
 
 import functools
 
-import torch
-from torch import Tensor
-
 from ops_common._linear._torch.chunks import LOWEST_DECAY, sigmoid, widen
+from ops_common._linear._torch.gated import softplus_decay, unit_rows
 from ops_common._runtime.dtypes import accumulator
-from wy_ops._problems import LARGEST_A_LOG, DeltaRule
-
-
-def _log_decay(raw: Tensor, A_log: Tensor) -> Tensor:
-    """Both factors are finite, so a gate that wipes the state has gradients of 0, not 0 × ∞."""
-    raw = (raw + (A_log - LARGEST_A_LOG).relu()).clamp(max=torch.finfo(raw.dtype).max)
-    return -A_log.clamp(max=LARGEST_A_LOG).exp() * torch.nn.functional.softplus(raw, threshold=40)
+from wy_ops._problems import DeltaRule
 
 
 def activated(p: DeltaRule) -> DeltaRule:
@@ -22,11 +14,11 @@ def activated(p: DeltaRule) -> DeltaRule:
     wide = functools.partial(widen, dtype=dtype, cu_seqlens=p.cu_seqlens)
     q, k = wide(p.q), wide(p.k)
     if p.use_qk_l2norm_in_kernel:
-        q, k = [x / ((x * x).sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k)]
+        q, k = unit_rows(q), unit_rows(k)
     g = q.new_zeros(rows) if p.g is None else wide(p.g)
     if p.A_log is not None:
         raw = g if p.dt_bias is None else g + p.dt_bias.to(dtype)
-        g = _log_decay(raw, p.A_log.to(dtype))
+        g = softplus_decay(raw, p.A_log.to(dtype))
     beta = q.new_ones(rows) if p.beta is None else wide(p.beta)
     if p.sigmoid_factor:
         beta = p.sigmoid_factor * sigmoid(beta)

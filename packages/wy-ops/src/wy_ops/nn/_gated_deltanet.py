@@ -1,17 +1,14 @@
 """`GatedDeltaNet`."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
 from ops_common._modules.conv import MAX_WIDTH
 from ops_common._modules.layer import (
     Call,
-    RecurrentCache,
-    RecurrentLayer,
+    DeltaLayer,
     check_size,
-    without_padding,
+    draw_decay,
 )
 from ops_common._modules.norm import check_eps
 from ops_common._runtime.backends import Backend, check_backend
@@ -20,12 +17,11 @@ from ops_common._runtime.checks import (
     MAX_VALUE_SIZE,
     check_flag,
 )
-from ops_common._runtime.distributed import Group, failing_together
 from wy_ops._ops.mixer import mix
 from wy_ops._problems import Mixer
 
 
-class GatedDeltaNet(RecurrentLayer):
+class GatedDeltaNet(DeltaLayer):
     """Gated DeltaNet's token mixer: a short convolution, the gated delta rule and a gated norm.
 
     The parameters have the names and shapes of Qwen3.5's layer in Hugging Face transformers.
@@ -89,38 +85,13 @@ class GatedDeltaNet(RecurrentLayer):
         self.out_proj = linear(v_heads * value, hidden_size)
         self.reset_parameters()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
-        """The decay's, as in Mamba-2: A is uniform, and softplus(dt_bias) log-uniform."""
-        self.A_log.uniform_(1, 16).log_()
-        self.dt_bias.uniform_(math.log(1e-3), math.log(1e-1)).exp_().expm1_().log_()
+        draw_decay(self.A_log, self.dt_bias)
 
     def _state_shapes(self, sequences: int) -> tuple[list[int], list[int]]:
         channels = 2 * self.num_heads * self.head_dim + self.num_v_heads * self.head_v_dim
         state = [sequences, self.num_v_heads, self.head_dim, self.head_v_dim]
         return [sequences, channels, self.conv_size], state
-
-    def forward(
-        self,
-        x: Tensor,
-        *,
-        cache: RecurrentCache | None = None,
-        cu_seqlens: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        cp_group: Group | None = None,
-    ) -> Tensor:
-        """From `x [B, T, hidden_size]` to a tensor of the same shape.
-
-        Args:
-            cache: continue its sequences, and update it in place.
-            cu_seqlens: `[N + 1]` offsets of the sequences packed in a batch of 1.
-            attention_mask: `[B, T]`, with 0 for padding, which is skipped and gives zeros.
-            cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
-        """
-        call = Call(cache, cu_seqlens, cp_group)
-        with failing_together(cp_group):
-            self._check_call(x, call, attention_mask)
-        return without_padding(self._run, call, attention_mask, x)[0]
 
     def _run(self, call: Call, x: Tensor) -> list[Tensor]:
         p = Mixer(
@@ -130,13 +101,14 @@ class GatedDeltaNet(RecurrentLayer):
             beta=self.in_proj_b(x),
             A_log=self.A_log,
             dt_bias=self.dt_bias,
-            z=self.in_proj_z(x).unflatten(2, (self.num_v_heads, self.head_v_dim)),
             norm_weight=self.norm.weight,
             cu_seqlens=call.cu_seqlens,
             key=self.head_dim,
+            value=self.head_v_dim,
             allow_neg_eigval=self.allow_neg_eigval,
             eps=self.norm_eps,
             swish=True,
         )
         states = call.cache and (call.cache.conv_state, call.cache.recurrent_state)
-        return [self.out_proj(mix(p, states, call.cp_group, self.backend))]
+        y = mix(p, lambda: self.in_proj_z(x), states, call.cp_group, self.backend)
+        return [self.out_proj(y)]

@@ -35,6 +35,16 @@ from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import pointer_operand
 from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import Value
+from ops_common._linear._kernels.gated.hopper.vectors import (
+    BYTES,
+    CHUNK,
+    K,
+    allocate_vectors,
+    copy_vectors,
+    read_vector,
+    vector_descriptor,
+)
+from ops_common._linear._kernels.gated.vectors import KEY_NORM, QUERY_NORM
 from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW
 from ops_common._runtime.gpu import current_device
 from wy_ops._kernels.hopper.heads import (
@@ -46,17 +56,8 @@ from wy_ops._kernels.hopper.heads import (
     for_queries,
     locate_item,
 )
-from wy_ops._kernels.hopper.vectors import (
-    BYTES,
-    CHUNK,
-    K,
-    allocate_vectors,
-    copy_vectors,
-    read_vector,
-    vector_descriptor,
-)
 from wy_ops._kernels.operands import Operands, Scratch
-from wy_ops._kernels.vectors import KEY_NORM, QUERY_NORM, TERMS
+from wy_ops._kernels.vectors import TERMS
 from wy_ops._problems import DeltaRule
 
 

@@ -28,22 +28,30 @@ from ops_common._kernels.hopper import (
 )
 from ops_common._kernels.tile import Value, open_rows, to_bfloat16
 from ops_common._linear._kernels.chunks import chunk_at
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, diagonal, lag
-from wy_ops._kernels.hopper.vectors import CHUNK, K, last_sum, read_vector, write_vector
-from wy_ops._kernels.vectors import (
+from ops_common._linear._kernels.gated.hopper.vectors import (
+    CHUNK,
+    K,
+    last_sum,
+    read_vector,
+    write_vector,
+)
+from ops_common._linear._kernels.gated.vectors import (
     BETA,
-    BETA_VALUES,
-    D_BETA,
     KEY_NORM,
-    KEY_OUTGOING,
-    KEY_STATE,
-    PAIRS,
     QUERY_NORM,
-    QUERY_STATE,
-    THROUGH,
     VECTORS,
     G,
     divisible,
+)
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, diagonal, lag
+from wy_ops._kernels.vectors import (
+    BETA_VALUES,
+    D_BETA,
+    KEY_OUTGOING,
+    KEY_STATE,
+    PAIRS,
+    QUERY_STATE,
+    THROUGH,
 )
 
 WIDE = gl.constexpr(mma_layout(128))

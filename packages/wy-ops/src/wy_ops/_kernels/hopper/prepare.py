@@ -18,10 +18,7 @@ from ops_common._kernels.launcher import launch
 from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import Value
 from ops_common._linear._kernels.chunks import chunk_at
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, ROW, allocate, diagonal, masked
-from ops_common._linear._kernels.hopper.solve_tril import invert, workspace
-from ops_common._linear._kernels.solve_tril import dither_rows
-from wy_ops._kernels.hopper.vectors import (
+from ops_common._linear._kernels.gated.hopper.vectors import (
     BYTES,
     CHUNK,
     K,
@@ -32,8 +29,7 @@ from wy_ops._kernels.hopper.vectors import (
     vector_descriptor,
     write_vector,
 )
-from wy_ops._kernels.operands import Operands
-from wy_ops._kernels.vectors import (
+from ops_common._linear._kernels.gated.vectors import (
     BETA,
     KEY_NORM,
     KEY_READ,
@@ -43,6 +39,10 @@ from wy_ops._kernels.vectors import (
     G,
     open_vectors,
 )
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, ROW, allocate, diagonal, masked
+from ops_common._linear._kernels.hopper.solve_tril import invert, workspace
+from ops_common._linear._kernels.solve_tril import dither_rows
+from wy_ops._kernels.operands import Operands
 
 
 @gluon.jit

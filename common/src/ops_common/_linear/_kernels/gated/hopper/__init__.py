@@ -1,0 +1,1 @@
+"""The Gluon twins of the two scans."""
