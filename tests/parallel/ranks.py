@@ -69,12 +69,32 @@ def time_axis(example: Example, name: str) -> int:
     return axes.get(name, "").find("t")
 
 
+def shards(x: Tensor, axis: int, ranks: int, layout: str = "contiguous") -> list[Tensor]:
+    """Each rank's. Like `whole`, it shares no code with the package's layouts."""
+    if layout == "contiguous":
+        return list(x.tensor_split(ranks, axis))
+    parts = x.tensor_split(2 * ranks, axis)
+    return [torch.cat([parts[rank], parts[-1 - rank]], axis) for rank in range(ranks)]
+
+
+def whole(pieces: list[Tensor], axis: int, layout: str = "contiguous") -> Tensor:
+    """From each rank's shard."""
+    if layout == "zigzag":
+        early, late = zip(*(x.tensor_split(2, axis) for x in pieces), strict=True)
+        pieces = [*early, *reversed(late)]
+    return torch.cat(pieces, axis)
+
+
+def layout_of(example: Example) -> str:
+    return example.arguments.get("cp_layout", "contiguous")
+
+
 def own_arguments(group: Any, example: Example, device: str) -> dict[str, Any]:
-    arguments = {"cp_group": group, **example.arguments}
+    arguments, layout = {"cp_group": group, **example.arguments}, layout_of(example)
     for name, x in arguments.items():
         if isinstance(x, Tensor):
             axis = time_axis(example, name)
-            part = x if axis < 0 else x.tensor_split(group.size(), axis)[group.rank()]
+            part = x if axis < 0 else shards(x, axis, group.size(), layout)[group.rank()]
             arguments[name] = part.to(device)
     return arguments
 
@@ -88,7 +108,8 @@ def run_shard(
     def incoming(i: int, x: Tensor) -> Tensor:
         if (axis := time_axis(example, f"output{i}")) < 0:
             return cotangent(i, x) * (2 - ranks if rank == 0 else 1)
-        return cotangent(i, torch.cat([x] * ranks, axis)).tensor_split(ranks, axis)[rank]
+        row = cotangent(i, torch.cat([x] * ranks, axis))
+        return shards(row, axis, ranks, layout_of(example))[rank]
 
     function = wrap(opregistry.get(name)) if wrap else opregistry.get(name)
     results = differentiate(function, own_arguments(group, example, device), incoming)

@@ -11,7 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ops_common.testing._accuracy import assert_alike, measure, require
 from ops_common.testing._offline import CARDS, compiling_for, defects
-from ops_common.testing._op import Op
+from ops_common.testing._op import Op, unplanned
 from tests.parallel import ranks as workers
 
 RULES = ["chunk_gated_delta_rule", "chunk_dplr_delta_rule", "chunk_rwkv7", "chunk_kda"]
@@ -51,17 +51,16 @@ def documents(*rows):
 
 @pytest.fixture(scope="module")
 def sharded(ranks, device):
-    def run(count, name, example, backend, wrap=None):
+    def run(count, name, example, backend, wrap=None, **options):
         """The results of the whole call, from its shards'."""
-        parts = ranks(
-            count, workers.run_shard, name, example.replace(backend=backend), device, wrap
-        )
+        example = example.replace(backend=backend, **options)
+        parts = ranks(count, workers.run_shard, name, example, device, wrap)
         assert all(isinstance(part, dict) for part in parts), parts
         results = {}
         for key in parts[0]:
             pieces = [part[key] for part in parts]
             if (axis := workers.time_axis(example, key)) >= 0:
-                results[key] = torch.cat(pieces, axis)
+                results[key] = workers.whole(pieces, axis, workers.layout_of(example))
             elif key.startswith("d"):
                 results[key] = sum(piece.double() for piece in pieces)
             else:
@@ -76,8 +75,9 @@ def sharded(ranks, device):
 
 @pytest.fixture(scope="module")
 def check(sharded):
-    def run(count, name, example, backend):
-        require(measure(sharded(count, name, example, backend), op_of(name).reference, example))
+    def run(count, name, example, backend, **options):
+        results = sharded(count, name, example, backend, **options)
+        require(measure(results, op_of(name).reference, example))
 
     return run
 
@@ -191,6 +191,84 @@ def test_compiled_or_checkpointed(sharded, name, wrap, device):
     assert_alike(sharded(2, name, example, backend, wrap), sharded(2, name, example, backend))
 
 
+def zigzag_example(dtype, count, windows=1, **sizes):
+    """Each of the 2 · `count` parts has this many windows of 8 tokens."""
+    example = example_of(EVA, dtype, length=16 * count * windows, **sizes)
+    return example.replace(window_size=8, chunk_size=2)
+
+
+def documents_across_parts(count, part):
+    """Runs that cross the middle of the row, end on it, and come back with an id seen before."""
+    middle = count * part
+    return documents(
+        [(1, 3), (2, 2 * middle - 8), (0, 5)],
+        [(3, part), (4, middle - part), (3, part + 1), (0, 2), (3, middle - part - 3)],
+    )
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+@EACH_COUNT
+def test_zigzag_is_exact_in_float64(check, count, packed):
+    example = zigzag_example(torch.float64, count, 2, batch=2, heads=2, group=2, key=12, value=20)
+    doc_ids = documents_across_parts(count, 16) if packed else None
+    check(count, EVA, example.replace(doc_ids=doc_ids), "torch", cp_layout="zigzag")
+
+
+@pytest.mark.parametrize(
+    ("count", "dtype", "sizes"),
+    [
+        (2, torch.bfloat16, {"windows": 2, "group": 2}),
+        (3, torch.float32, {"key": 24, "value": 40}),
+        (4, torch.float16, {}),
+    ],
+    ids=["bfloat16", "odd heads", "float16"],
+)
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+def test_zigzag_is_accurate(check, backend, count, dtype, sizes, packed):
+    example = zigzag_example(dtype, count, batch=2, heads=1, **sizes)
+    doc_ids = documents_across_parts(count, 8 * sizes.get("windows", 1)) if packed else None
+    check(count, EVA, example.replace(doc_ids=doc_ids), backend, cp_layout="zigzag")
+
+
+@given(data=st.data(), count=st.integers(1, 4), chunk=st.integers(1, 3), windows=st.integers(0, 2))
+def test_zigzag_with_any_documents(check, data, count, chunk, windows):
+    part = windows * 2 * chunk
+    length = 2 * count * part
+    lengths = st.sampled_from([part, 2 * part, count * part]) | st.integers(1, 20)
+    runs = data.draw(st.lists(st.tuples(st.integers(0, 2), lengths), max_size=4))
+    doc_ids = documents([*runs, (1, length)])[:, :length].long()
+    example = example_of(EVA, torch.float64, length=length).replace(
+        doc_ids=doc_ids, window_size=2 * chunk, chunk_size=chunk
+    )
+    check(count, EVA, example, "torch", cp_layout="zigzag")
+
+
+def test_a_nan_does_not_pass_between_a_ranks_two_parts(sharded, backend):
+    example = zigzag_example(torch.float32, 2, heads=1)
+    example = example.replace(doc_ids=documents([(1, 20), (2, 12)]), cp_layout="zigzag")
+    before = sharded(2, EVA, example, backend)
+    example.arguments["k"][:, :, :8] = torch.nan
+    after = sharded(2, EVA, example, backend)
+    assert after["output0"][:, :, :20].isnan().all()
+    for key in "output0", "dq", "dk", "dv":
+        assert torch.equal(after[key][:, :, 20:], before[key][:, :, 20:])
+
+
+@pytest.mark.parametrize("wrap", [workers.compiled, workers.checkpointed])
+def test_zigzag_compiled_or_checkpointed(check, wrap):
+    example = zigzag_example(torch.float32, 2, batch=2)
+    example = example.replace(doc_ids=documents_across_parts(2, 8))
+    check(2, EVA, example, "auto", wrap=wrap, cp_layout="zigzag")
+
+
+def test_with_no_group_the_layout_changes_nothing():
+    op, example = op_of(EVA), example_of(EVA, length=101)
+    zigzag = op.run(example.replace(cp_layout="zigzag"))
+    torch.testing.assert_close(zigzag, op.run(example), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="cp_layout must be 'contiguous' or 'zigzag', got 'ring'"):
+        op.run(example.replace(cp_layout="ring"))
+
+
 def refusals(ranks, calls, compile=False):
     errors = ranks(len(calls), workers.run_own, calls, compile)
     assert all(isinstance(error, ValueError | TypeError) for error in errors), errors
@@ -294,6 +372,24 @@ def test_eva_refuses_windows_that_cross_shards(ranks, options, message):
     assert all(message in error for error in refusals(ranks, [call, call]))
 
 
+@pytest.mark.parametrize(
+    ("length", "layout", "message"),
+    [
+        (96, "contiguous", "cp_layout is zigzag on rank 0 and contiguous on rank 1"),
+        (96, None, "cp_layout must be 'contiguous' or 'zigzag', got None"),
+        (144, "zigzag", "q's length must be a multiple of twice window_size 48, got 144"),
+    ],
+    ids=["another layout", "no layout", "three windows"],
+)
+def test_every_rank_hears_of_a_bad_zigzag_shard(ranks, length, layout, message):
+    usual, odd = (
+        (EVA, example_of(EVA, length=n).replace(cp_layout=x).arguments)
+        for n, x in [(96, "zigzag"), (length, layout)]
+    )
+    assert all(message in error for error in refusals(ranks, [usual, odd]))
+    assert ranks(2, workers.run_own, [usual] * 2) == [None] * 2
+
+
 @EACH_OP
 def test_a_group_must_be_one(name):
     with pytest.raises(TypeError, match=r"cp_group must be a torch\.distributed process group"):
@@ -320,6 +416,41 @@ def test_compiles_within_shared_memory(name, packed, card, request):
         workers.run_shard(dist.group.WORLD, name, example, "cpu")
     assert len(kernels) >= 5
     assert defects(kernels, card) == []
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_zigzags_parts_are_views_that_the_twins_take(monkeypatch, request, device, heads_first):
+    from eva_ops._kernels import operands
+    from ops_common._kernels.operands import head_step
+
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=3)
+    request.addfinalizer(dist.destroy_process_group)
+    q, k, v, d_out = torch.zeros(4, 2, 16, 2, 16, device=device).transpose(2, 3)
+    q, k, v, d_out = ((x.contiguous() if heads_first else x).bfloat16() for x in (q, k, v, d_out))
+    steps, buffers = [], set()
+
+    def twin(config, module, *tensors):
+        steps.extend(map(head_step, tensors))
+        buffers.update(x.untyped_storage().data_ptr() for x in (*tensors[:3], *tensors[5:]))
+
+    monkeypatch.setattr(operands, "gluon_twin", twin)
+    sizes = {"window_size": 8, "chunk_size": 8, "cp_layout": "zigzag", "backend": "triton"}
+    with unplanned():
+        mu = q.new_zeros(2, 16).requires_grad_()
+        op_of(EVA).function(q, k, v, mu, mu, cp_group=dist.group.WORLD, **sizes).backward(d_out)
+    assert None not in steps
+    assert buffers == {x.untyped_storage().data_ptr() for x in (q, k, v, d_out)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [False, True])
+def test_zigzag_on_this_gpu(sharded, nccl_rank, packed):
+    example = at_size(EVA, packed, 16384)
+    zigzag = example.replace(cp_layout="zigzag")
+    first = sharded(2, EVA, zigzag, "triton")
+    torch.testing.assert_close(sharded(2, EVA, zigzag, "triton"), first, rtol=0, atol=0)
+    for results in first, *nccl_rank(1, workers.replay_graph, EVA, zigzag):
+        require(measure(results, op_of(EVA).call, example, "cuda"))
 
 
 @pytest.mark.gpu

@@ -69,7 +69,11 @@ def test_only_one_rank_may_use_the_convolutions_final_state(ranks):
 def train(group, name, backend, device, x, keywords):
     layer = build(name, backend=backend).to(device)
     if group is not None:
-        x = x.chunk(group.size(), 1)[group.rank()]
+        keywords, layout = dict(keywords), keywords.get("cp_layout", "contiguous")
+        x = workers.shards(x, 1, group.size(), layout)[group.rank()]
+        if "doc_ids" in keywords:
+            ids = workers.shards(keywords["doc_ids"], 1, group.size(), layout)
+            keywords["doc_ids"] = ids[group.rank()].to(device)
 
     def call(x, **parameters):
         return torch.func.functional_call(layer, parameters, x, keywords | {"cp_group": group})
@@ -85,13 +89,36 @@ def test_a_layer(ranks, backend, device, name, packed):
     x = torch.randn(2 - packed, 48, WIDTH, generator=torch.Generator().manual_seed(0))
     keywords = {"cu_seqlens": torch.tensor([0, 15, 17, 45])} if packed else {}
     if packed and name == "eva":
-        keywords = {"doc_ids": torch.ones(1, 16, dtype=torch.int64, device=device)}
+        keywords = {"doc_ids": torch.ones(1, 48, dtype=torch.int64)}
     parts = ranks(3, train, name, backend, device, x, keywords)
     results = {
         n: joined([x[n] for x in parts], 1 if n in ("output0", "dx") else -1) for n in parts[0]
     }
     keywords.pop("doc_ids", None)
     assert_alike(results, train(None, name, "torch", "cpu", x, keywords))
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+def test_evas_rotary_positions_follow_the_zigzag(ranks, device, packed):
+    x = torch.randn(1, 48, WIDTH, generator=torch.Generator().manual_seed(0))
+    keywords = {"doc_ids": torch.tensor([[1] * 11 + [2] * 32 + [0] * 5])} if packed else {}
+    parts = ranks(3, train, "eva", "auto", device, x, keywords | {"cp_layout": "zigzag"})
+    results = {n: [part[n] for part in parts] for n in parts[0]}
+    results = {
+        n: workers.whole(pieces, 1, "zigzag") if n in ("output0", "dx") else sum(pieces)
+        for n, pieces in results.items()
+    }
+    assert_alike(results, train(None, "eva", "torch", "cpu", x, keywords))
+
+
+def call_eva_on_a_zigzag_shard(group, lengths):
+    build("eva")(torch.ones(1, lengths[group.rank()], WIDTH), cp_group=group, cp_layout="zigzag")
+
+
+def test_every_rank_hears_that_a_layers_shard_has_no_two_halves(ranks):
+    for error in ranks(2, call_eva_on_a_zigzag_shard, [16, 15]):
+        assert isinstance(error, ValueError)
+        assert "x's length must be a multiple of twice window_size 8, got 15" in str(error)
 
 
 def decode_after_a_sharded_prompt(group, name, x):

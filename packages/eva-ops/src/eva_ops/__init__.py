@@ -12,10 +12,13 @@ if TYPE_CHECKING:
     from eva_ops._ops.attention import eva_attention
     from eva_ops._ops.decode import eva_decode
     from eva_ops._ops.prep_kv import eva_prep_kv
+    from eva_ops._ops.shards import cp_shard, cp_unshard
 
 __all__ = [
     "EvaCache",
     "compat",
+    "cp_shard",
+    "cp_unshard",
     "eva_agg",
     "eva_attention",
     "eva_decode",
@@ -27,6 +30,8 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     globals(),
     EvaCache="_cache",
+    cp_shard="_ops.shards",
+    cp_unshard="_ops.shards",
     eva_agg="_ops.agg",
     eva_attention="_ops.attention",
     eva_decode="_ops.decode",

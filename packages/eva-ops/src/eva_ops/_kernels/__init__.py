@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from eva_ops._context_parallel import return_gradients
+from eva_ops._context_parallel import Part, return_gradients
 from eva_ops._kernels.decode import decode as decode
 from eva_ops._kernels.documents import find_documents as find_documents
 from eva_ops._kernels.forward import attend
@@ -13,6 +13,7 @@ from eva_ops._kernels.grad_q import grad_q
 from eva_ops._kernels.grad_summaries import grad_summaries
 from eva_ops._kernels.operands import Operands, aligned_pooling
 from eva_ops._kernels.summarise import summarise
+from eva_ops._layouts import join
 from eva_ops._problems import Aggregation, Pooling, Saved
 from ops_common._kernels.operands import aligned, staged
 from ops_common._runtime.plans import opaque
@@ -30,7 +31,8 @@ def pool(outputs: list[Tensor], p: Pooling, summaries: int, save: bool) -> None:
 
 
 @opaque
-def _finish_sums(grads: list[Tensor], sums: Tensor) -> None:
+def _finish_sums(grads: list[Tensor], parts: list[Tensor]) -> None:
+    sums = join(parts, 2)
     for which, grad in enumerate(grads):
         torch.sum(sums[:, :, :, which, : grad.shape[3]], (0, 2), out=grad[0, :, 0])
 
@@ -41,7 +43,7 @@ def pool_backward(
     p, (*rows, d_mu, d_phi) = aligned_pooling(p), outputs
     with staged(*rows) as (dk, dv):
         sums = grad_pool(p, pooling_inputs(p.mu, p.phi, saved, d_pooled), dk, dv)
-    _finish_sums([d_mu, d_phi], sums)
+    _finish_sums([d_mu, d_phi], [sums])
 
 
 def aggregate(outputs: list[Tensor], a: Aggregation) -> None:
@@ -71,22 +73,20 @@ def aggregate_backward(
 
 
 def attention_backward(
-    outputs: list[Tensor],
-    a: Aggregation,
-    out: Tensor,
-    lse: Tensor,
-    d_out: Tensor,
-    mu: Tensor,
-    phi: Tensor,
-    saved: list[Tensor],
-    group: str,
+    d_parameters: list[Tensor], parts: list[Part], mu: Tensor, phi: Tensor, group: str, layout: str
 ) -> None:
-    x, out, d_out = Operands(a), aligned(out), aligned(d_out)
-    statistics, sums = lse.new_empty(*lse.shape, 2), allocate_sums(x, d_out)
-    *rows, d_mu, d_phi = outputs
-    with staged(*rows) as (dq, dk, dv):
-        grad_q(x, out, d_out, lse, dq, statistics)
-        d_pooled = grad_summaries(x, d_out, statistics)
-        d_pooled = return_gradients(group, d_pooled, a.k.shape[2] // a.chunk)
-        grad_kv(x, d_out, statistics, dk, dv, pooling_inputs(mu, phi, saved, d_pooled), sums)
-    _finish_sums([d_mu, d_phi], sums)
+    """Fill dμ, dφ and each part's gradients. Between the two loops, the ranks exchange once."""
+    operands, d_read, sums = [], [], []
+    for part in parts:
+        x, d_out = Operands(part.a), aligned(part.d_out)
+        statistics = part.lse.new_empty(*part.lse.shape, 2)
+        sums.append(allocate_sums(x, d_out))
+        with staged(part.dq) as (dq,):
+            grad_q(x, aligned(part.out), d_out, part.lse, dq, statistics)
+        d_read.append(grad_summaries(x, d_out, statistics))
+        operands.append((x, d_out, statistics))
+    for i, d_pooled in enumerate(return_gradients(group, layout, parts, d_read)):
+        pooling = pooling_inputs(mu, phi, parts[i].saved, d_pooled)
+        with staged(parts[i].dk, parts[i].dv) as (dk, dv):
+            grad_kv(*operands[i], dk, dv, pooling, sums[i])
+    _finish_sums(d_parameters, sums)

@@ -64,9 +64,9 @@ pool = define_differentiable(
 )
 
 
-def allocate_attended(q: Tensor, v: Tensor) -> list[Tensor]:
-    """The output, and each query's log normaliser in the backend's own base."""
-    return [dense_like(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=accumulator(q.dtype))]
+def allocate_lse(q: Tensor) -> Tensor:
+    """Each query's log normaliser, in the backend's own base."""
+    return q.new_empty(q.shape[:3], dtype=accumulator(q.dtype))
 
 
 def _allocate_aggregate_grads(a: Aggregation, *rest: Tensor) -> list[Tensor]:
@@ -93,7 +93,10 @@ def _aggregate_gradients(ctx: Any, d_out: Tensor) -> list[Tensor]:
 
 
 _run_aggregate, _fake_aggregate = filled_by(
-    "eva_ops", "aggregate", Aggregation, lambda a: allocate_attended(a.q, a.v)
+    "eva_ops",
+    "aggregate",
+    Aggregation,
+    lambda a: [dense_like(a.q, a.v.shape[3]), allocate_lse(a.q)],
 )
 aggregate = define_differentiable(
     "eva_aggregate",

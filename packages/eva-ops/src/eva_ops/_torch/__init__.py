@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from eva_ops._context_parallel import return_gradients
+from eva_ops._context_parallel import Part, return_gradients
 from eva_ops._problems import Aggregation, Pooling
 from eva_ops._torch import attention, pooling
 from eva_ops._torch.decoding import decode as decode
@@ -38,20 +38,22 @@ def aggregate_backward(
 
 
 def attention_backward(
-    outputs: list[Tensor],
-    a: Aggregation,
-    out: Tensor,
-    lse: Tensor,
-    d_out: Tensor,
-    mu: Tensor,
-    phi: Tensor,
-    saved: list[Tensor],
-    group: str,
+    d_parameters: list[Tensor], parts: list[Part], mu: Tensor, phi: Tensor, group: str, layout: str
 ) -> None:
-    isolation = NanIsolation(a)
-    out, d_out = isolation.admit(out), isolation.admit(d_out)
-    dq, dk, dv, *d_pooled = attention.backward(isolation.clean_problem, out, lse, d_out)
-    x, y = return_gradients(group, d_pooled, a.k.shape[2] // a.chunk)
-    p = Pooling(a.k, a.v, mu, phi, None, a.doc_bounds, a.scale, a.window, a.chunk)
-    pool_dk, pool_dv, d_mu, d_phi = pooling.backward(p, x, y)
-    _write(outputs, [*map(isolation.mark, (dq, dk + pool_dk, dv + pool_dv)), d_mu, d_phi])
+    attended, d_read = [], []
+    for part in parts:
+        isolation = NanIsolation(part.a)
+        out, d_out = isolation.admit(part.out), isolation.admit(part.d_out)
+        dq, dk, dv, *d_pooled = attention.backward(isolation.clean_problem, out, part.lse, d_out)
+        attended.append((isolation, dq, dk, dv))
+        d_read.append(d_pooled)
+    d_mu, d_phi = (x.zero_() for x in d_parameters)
+    d_own = return_gradients(group, layout, parts, d_read)
+    for part, (isolation, dq, dk, dv), d_pooled in zip(parts, attended, d_own, strict=True):
+        a = part.a
+        p = Pooling(a.k, a.v, mu, phi, None, a.doc_bounds, a.scale, a.window, a.chunk)
+        pool_dk, pool_dv, part_mu, part_phi = pooling.backward(p, *d_pooled)
+        grads = map(isolation.mark, (dq, dk + pool_dk, dv + pool_dv))
+        _write([part.dq, part.dk, part.dv], list(grads))
+        d_mu += part_mu
+        d_phi += part_phi

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from eva_ops._cache import EvaCache
+from eva_ops._layouts import Layout
 from eva_ops._ops.arguments import check_window
-from eva_ops._ops.attention import eva_attention
+from eva_ops._ops.attention import check_shard, eva_attention
 from eva_ops._ops.decode import eva_decode
+from eva_ops._ops.shards import cp_shard
 from ops_common._modules.layer import Call, check_call, check_size, without_padding
 from ops_common._runtime.backends import Backend, check_backend
 from ops_common._runtime.checks import MAX_HEAD_SIZE, check_shape
@@ -17,10 +19,11 @@ from ops_common._runtime.distributed import Group, failing_together
 from ops_common._runtime.dtypes import accumulator
 
 
-def _positions(call: Call, x: Tensor) -> Tensor:
+def _positions(call: Call, x: Tensor, layout: Layout) -> Tensor:
     """`[1, T]`: each token's position in its sequence, in a call with no cache."""
-    first = 0 if call.cp_group is None else call.cp_group.rank() * x.shape[1]
-    tokens = torch.arange(first, first + x.shape[1], device=x.device)
+    ranks = 1 if call.cp_group is None else call.cp_group.size()
+    row = torch.arange(ranks * x.shape[1], device=x.device)
+    tokens = cp_shard(row, call.cp_group, dim=0, cp_layout=layout)
     if call.cu_seqlens is None:
         return tokens[None]
     # The clone lets the caller edit pinned offsets while the copy is still queued.
@@ -114,6 +117,7 @@ class EvaAttention(nn.Module):
         cu_seqlens: Tensor | None = None,
         attention_mask: Tensor | None = None,
         cp_group: Group | None = None,
+        cp_layout: Layout = "contiguous",
         doc_ids: Tensor | None = None,
     ) -> Tensor:
         """From `x [B, T, hidden_size]` to a tensor of the same shape.
@@ -122,7 +126,8 @@ class EvaAttention(nn.Module):
             cache: continue its rows, and update it in place. There are then no gradients.
             cu_seqlens: `[N + 1]` offsets of the sequences packed in a batch of 1.
             attention_mask: `[B, T]`, with 0 for padding, which is skipped and gives zeros.
-            cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
+            cp_group: a process group whose ranks hold equal shards of the tokens.
+            cp_layout: as for `eva_attention`. Positions are those in the whole row.
             doc_ids: as for `eva_attention`. Positions then follow the row, as its windows do.
         """
         call = Call(cache, cu_seqlens, cp_group)
@@ -134,9 +139,11 @@ class EvaAttention(nn.Module):
                 )
             if cache is not None:
                 self._check_cache(call, x, doc_ids)
+            check_shard("x", x.shape[1], self.window_size, cu_seqlens, cp_group, cp_layout)
         if cache is not None:
             return self._decode(cache, x, attention_mask)
-        return without_padding(self._attend, call, attention_mask, x, doc_ids)[0]
+        attend = functools.partial(self._attend, cp_layout)
+        return without_padding(attend, call, attention_mask, x, doc_ids)[0]
 
     def _check_cache(self, call: Call, x: Tensor, doc_ids: Tensor | None) -> None:
         cache = call.cache
@@ -177,8 +184,10 @@ class EvaAttention(nn.Module):
         ]
         return [t.transpose(1, 2) for t in (*rotated, v)]
 
-    def _attend(self, call: Call, x: Tensor, doc_ids: Tensor | None) -> list[Tensor]:
-        q, k, v = self._project(x, _positions(call, x))
+    def _attend(
+        self, layout: Layout, call: Call, x: Tensor, doc_ids: Tensor | None
+    ) -> list[Tensor]:
+        q, k, v = self._project(x, _positions(call, x, layout))
         out = eva_attention(
             *(q, k, v, self.adaptive_mu_k, self.adaptive_phi),
             window_size=self.window_size,
@@ -186,6 +195,7 @@ class EvaAttention(nn.Module):
             doc_ids=doc_ids,
             cu_seqlens=call.cu_seqlens,
             cp_group=call.cp_group,
+            cp_layout=layout,
             backend=self.backend,
         )
         return [self.o_proj(out.transpose(1, 2).flatten(2))]
