@@ -81,12 +81,14 @@ class ByteModel(nn.Module):
             x, v_first = block(x, v_first, **call)
         return self.head(x)
 
-    def forward(self, tokens: Tensor, doc_ids: Tensor) -> Tensor:
+    def forward(
+        self, tokens: Tensor, doc_ids: Tensor, layout: shards.Layout = "contiguous"
+    ) -> Tensor:
         """`tokens` are this process's shard of the rows, and `doc_ids` are whole."""
         rows = tokens
         call: dict[str, Any] = {"cp_group": shards.group()}
         if self.settings.mixer == "eva":
-            call["doc_ids"] = shards.own(doc_ids)
+            call |= {"doc_ids": shards.own(doc_ids, layout), "cp_layout": layout}
         else:
             rows, call["cu_seqlens"] = tokens.reshape(1, -1), document_offsets(doc_ids)
         return self._logits(rows, [call] * len(self.blocks)).view(*tokens.shape, 256)

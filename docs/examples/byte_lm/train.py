@@ -44,13 +44,14 @@ def train(corpus: Corpus, args: argparse.Namespace, backend: str) -> tuple[ByteM
         if args.min_context:
             context = int(torch.randint(args.min_context, args.context + 1, ()))
         tokens, doc_ids, targets = (x.to(DEVICE) for x in corpus.sample(args.batch, context))
+        layout = shards.eva_layout(context, args.window) if args.mixer == "eva" else "contiguous"
         if args.mixer != "eva":
             # `cu_seqlens` go with one row, so that row is what the processes share.
             doc_ids = doc_ids + corpus.documents * torch.arange(args.batch, device=DEVICE)[:, None]
             tokens, doc_ids, targets = (x.reshape(1, -1) for x in (tokens, doc_ids, targets))
         with autocast():
-            logits = model(shards.own(tokens), doc_ids).flatten(0, 1)
-            loss = cross_entropy(logits, shards.own(targets).flatten(), reduction="sum")
+            logits = model(shards.own(tokens, layout), doc_ids, layout).flatten(0, 1)
+            loss = cross_entropy(logits, shards.own(targets, layout).flatten(), reduction="sum")
             loss = loss / (targets >= 0).sum()
         optimizer.zero_grad()
         loss.backward()
