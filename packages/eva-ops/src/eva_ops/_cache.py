@@ -6,16 +6,20 @@ Keys and values are `[B, Hkv, W + summaries + 1, D]`, with D padded for the kern
 
 The window is stored backwards so that all a query sees of the cache is one range of rows. A summary
 is written when its chunk is complete. The spare row takes the PyTorch backend's masked writes.
+
+A tree's nodes wait in separate tensors, the `Drafts`, until a path is accepted.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from eva_ops._ops.arguments import check_window
+from eva_ops._ops.drafts import accept
+from eva_ops._problems import Drafts
 from ops_common._runtime.checks import (
     BOOL,
     FLOAT,
@@ -26,9 +30,18 @@ from ops_common._runtime.checks import (
     check_shape,
     check_type,
 )
+from ops_common._runtime.dtypes import accumulator
 from ops_common._runtime.sizes import cdiv, padded
 
 _ROWS = ("type bool, int32 or int64", BOOL[1] + OFFSETS[1])
+# Drafts get space for a multiple of this many nodes, so that few programs ever move them.
+_NODES = 128
+
+
+def _updatable(x: Any) -> Any:
+    if isinstance(x, list):
+        return [_updatable(item) for item in x]
+    return x.clone() if isinstance(x, Tensor) and x.is_inference() else x
 
 
 class EvaCache:
@@ -79,18 +92,26 @@ class EvaCache:
         self._mark_static()
         self._least: float = 0
         """No position is below this. It lets the host refuse most overruns without waiting."""
+        self._drafts: list[Tensor] = []
+        """The fields of `Drafts`, from the first tree on."""
+        self._scoring: tuple[str, float] | None = None
+        """The backend and the scale of the last tree."""
+        self._drafts_captured = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A cache that is copied or loaded under `inference_mode` works outside it too."""
+        self._drafts, self._scoring = [], None
         with torch.inference_mode(False):
             for name, x in state.items():
-                setattr(self, name, x.clone() if isinstance(x, Tensor) and x.is_inference() else x)
+                setattr(self, name, _updatable(x))
+        self._sizes = list(self._sizes[-6:])  # earlier releases pickled the batch size first
+        self._drafts_captured = False
         self._mark_static()
 
     def _mark_static(self) -> None:
         """Without this, `torch.compile` makes no CUDA graph of a function that updates them."""
         if self._keys.is_cuda and not torch.compiler.is_compiling():
-            for x in (self._keys, self._values, self._positions):
+            for x in (self._keys, self._values, self._positions, *self._drafts):
                 torch._dynamo.mark_static_address(x)
 
     @property
@@ -111,8 +132,67 @@ class EvaCache:
         return self._positions.clone()
 
     @property
+    def room(self) -> Tensor:
+        """int32 `[B]`, on the cache's device: the tokens left in each row's window.
+
+        It is how deep a tree may be. It stops at `max_len`, so it is 0 for a full row.
+        """
+        left = self._window - self._positions % self._window
+        return left.minimum(self._max_len - self._positions)
+
+    @property
     def nbytes(self) -> int:
-        return self._keys.nbytes + self._values.nbytes + self._positions.nbytes
+        return sum(x.nbytes for x in (self._keys, self._values, self._positions, *self._drafts))
+
+    def reserve(self, nodes: int) -> None:
+        """Allocate space for trees of up to this many nodes. The first tree does so otherwise."""
+        if self._holds(nodes := check_integer("nodes", nodes, 0, MAX_LENGTH)):
+            return
+        if self._drafts_captured:
+            raise ValueError(
+                f"a CUDA graph holds the cache's space for {self._drafts[0].shape[2]} nodes, got "
+                f"{nodes} nodes or parents; call cache.reserve({nodes}) before capturing"
+            )
+        (batch, heads, _, key), value = self._keys.shape, self._values.shape[3]
+        capacity, wide = cdiv(max(nodes, 1), _NODES) * _NODES, accumulator(self._keys.dtype)
+        with torch.inference_mode(False):
+            drafts = Drafts(
+                k=self._keys.new_zeros(batch, heads, capacity, key),
+                v=self._keys.new_zeros(batch, heads, capacity, value),
+                mu=self._keys.new_zeros(1, heads, 1, key, dtype=wide),
+                phi=self._keys.new_zeros(1, heads, 1, key, dtype=wide),
+                parents=self._positions.new_zeros(batch, capacity),
+                scored=self._positions.new_zeros(batch, 2),
+            )
+        if not self._capturing():  # a graph would read the old tensors after they are freed
+            for new, old in zip(drafts, self._drafts, strict=False):
+                new[tuple(slice(size) for size in old.shape)] = old
+        self._drafts = list(drafts)
+        self._mark_static()
+
+    def accept(self, nodes: Tensor | Sequence[Sequence[int]]) -> Tensor:
+        """Append one path of each row's last tree, as `eva_decode` would append its tokens.
+
+        Args:
+            nodes: int32 or int64 `[B, m]`, from a root down and padded with −1.
+
+        Returns:
+            int32 `[B]`: the tokens that each row has taken. A row takes none if its path is bad,
+            or if it has changed since the tree was scored. On the CPU those raise `ValueError`.
+        """
+        if isinstance(nodes, (list, tuple)):
+            try:
+                nodes = torch.tensor(nodes, dtype=None if any(nodes) else torch.int64, device="cpu")
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise ValueError(f"nodes must be B lists of m integers: {error}") from error
+        check_type("nodes", nodes, OFFSETS)
+        path = cast(Tensor, nodes)
+        check_shape("nodes", path, "B, m", [self._keys.shape[0], None])
+        if self._scoring is None:
+            raise ValueError("nodes must come from a tree: first call eva_decode with parents")
+        backend, scale = self._scoring
+        cache = self._keys, self._values, self._positions, scale, *self._sizes[3:]
+        return accept(backend, self._moved("nodes", path), *cache, *self._use_drafts())
 
     def reset(self, rows: int | Sequence[int] | Tensor | None = None) -> None:
         """Empty some rows for new sequences: all, those with these indices, or a bool `[B]`.
@@ -121,12 +201,19 @@ class EvaCache:
         """
         if rows is None:
             self._positions.zero_()
-        elif (chosen := self._rows("rows", rows, _ROWS)).dtype == torch.bool:
-            check_shape("rows", chosen, "B", self._positions.shape)
-            self._positions.masked_fill_(chosen, 0)
         else:
-            every = torch.arange(len(self._positions), device=chosen.device)
-            self._positions.masked_fill_((every[:, None] == chosen).any(1), 0)
+            if (chosen := self._rows("rows", rows, _ROWS)).dtype == torch.bool:
+                check_shape("rows", chosen, "B", self._positions.shape)
+            else:
+                every = torch.arange(len(self._positions), device=chosen.device)
+                chosen = (every[:, None] == chosen).any(1)
+            self._positions.masked_fill_(chosen, 0)
+        if self._drafts:
+            scored = Drafts(*self._use_drafts()).scored
+            if rows is None:
+                scored.fill_(-1)
+            else:
+                scored.masked_fill_(chosen[:, None], -1)
         # A CUDA graph may replay this at any time, without the host knowing.
         self._least = -math.inf if self._capturing() else min(self._least, 0)
 
@@ -134,8 +221,21 @@ class EvaCache:
         """Make each row i a copy of the present row `indices[i]`, as beam search does."""
         chosen = self._rows("indices", indices, OFFSETS)
         check_shape("indices", chosen, "B", self._positions.shape)
-        for x in (self._keys, self._values, self._positions):
+        by_row = [self._keys, self._values, self._positions]
+        if self._drafts:
+            drafts = Drafts(*self._use_drafts())
+            by_row += drafts.k, drafts.v, drafts.parents, drafts.scored
+        for x in by_row:
             x.copy_(x.index_select(0, chosen))
+
+    def _holds(self, nodes: int) -> bool:
+        return len(self._drafts) > 0 and nodes <= self._drafts[0].shape[2]
+
+    def _use_drafts(self) -> list[Tensor]:
+        """Once a CUDA graph has their addresses, they must not move."""
+        if not torch.compiler.is_compiling() and self._capturing():
+            self._drafts_captured = True
+        return self._drafts
 
     def _capturing(self) -> bool:
         if torch.compiler.is_compiling():
@@ -152,9 +252,12 @@ class EvaCache:
         readable = rows.is_cpu and rows.dtype != torch.bool and not torch.compiler.is_compiling()
         if readable and ((rows < 0) | (rows >= batch)).any():
             raise ValueError(f"{name} must be from 0 to {batch - 1}, got {rows.tolist()}")
-        if rows.is_cpu and self._keys.is_cuda:
+        return self._moved(name, rows)
+
+    def _moved(self, name: str, indices: Tensor) -> Tensor:
+        if indices.is_cpu and self._keys.is_cuda:
             if not torch.compiler.is_compiling() and self._capturing():
                 raise ValueError(f"{name} must be on the GPU to capture a CUDA graph, got the CPU")
             # The clone lets the caller edit pinned indices while the copy is still queued.
-            return rows.clone().to(self._keys.device, non_blocking=True)
-        return rows.to(self._keys.device)
+            return indices.clone().to(self._keys.device, non_blocking=True)
+        return indices.to(self._keys.device)

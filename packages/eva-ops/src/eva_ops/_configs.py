@@ -85,13 +85,14 @@ TABLE = Table(
     Tier(_TIGHT | _FLOAT32),
 )
 
-# `eva.step` holds 16 pairs of a token and a query head, whatever `resident` says.
-STEP_TABLE = Table(
-    Tier(
-        {
-            (2, 128): {"eva.step": Config(16, 64, 4, 2)},
-            (2, 256): {"eva.step": Config(16, 32, 4, 2)},
-            (4, 256): {"eva.step": Config(16, 16, 4, 1)},
-        }
-    )
-)
+# `eva.step` holds 16 pairs of a token and a query head, whatever `resident` says. `eva.tree` holds
+# `resident` of them. With 64, two of its programs still share an H100's SM, and their products take
+# less time than their loads.
+_STEPS = {
+    (2, 128): {"eva.step": Config(16, 64, 4, 2), "eva.tree": Config(64, 32, 4, 2)},
+    (2, 256): {"eva.step": Config(16, 32, 4, 2), "eva.tree": Config(32, 32, 4, 2)},
+    (4, 256): {"eva.step": Config(16, 16, 4, 1), "eva.tree": Config(16, 16, 4, 1)},
+}
+_ROOMY_STEPS = {(2, 128): _STEPS[2, 128] | {"eva.tree": Config(64, 64, 4, 3)}}
+
+STEP_TABLE = Table(Tier(_STEPS | _ROOMY_STEPS, shared_memory=160 * 1024), Tier(_STEPS))

@@ -58,7 +58,8 @@ class Aggregation(NamedTuple):
 class Decoding(NamedTuple):
     """The first three have the cache's type. `_cache` describes the last three tensors."""
 
-    q: Tensor
+    q: Any
+    """None when drafts are accepted. They have been attended already."""
     k: Tensor
     v: Tensor
     mu: Tensor
@@ -79,3 +80,34 @@ class Decoding(NamedTuple):
     @property
     def summaries(self) -> int:
         return self.keys.shape[2] - self.window - 1
+
+
+class Drafts(NamedTuple):
+    """What a cache keeps of its last tree, so that a path can be appended later."""
+
+    k: Tensor
+    """`[B, Hkv, capacity, D]`, padded like the cache. So is `v`."""
+    v: Tensor
+    mu: Tensor
+    """`[1, Hkv, 1, D]`, padded and in the accumulator's type. So is `phi`."""
+    phi: Tensor
+    parents: Tensor
+    """int32 `[B, capacity]`, with `UNUSED` for a node that is masked or deeper than the room."""
+    scored: Tensor
+    """int32 `[B, 2]`: the row's position when it was scored, and n.
+
+    The position is −1 after a bad parent or a reset. Appending leaves the drafts
+    alone: they are stale once the row's position differs from this one.
+    """
+
+
+UNUSED = -2
+
+
+class Tree(NamedTuple):
+    """The shape of the tree whose nodes are a `Decoding`'s tokens."""
+
+    parents: Tensor
+    """`[B, n]`, as the caller gave it."""
+    real: Tensor | None
+    """Dense bool `[B, n]`, if there is a mask."""

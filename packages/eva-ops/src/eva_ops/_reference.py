@@ -142,13 +142,25 @@ def eva_decode(
     *,
     scale: float | None = None,
     attention_mask: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> Tensor:
     """All the tokens since the cache was empty, in one call. Only its sizes are read."""
+
+    def alone(b: int, tokens: list[int]) -> Tensor:
+        return eva_attention(
+            q[b : b + 1, :, tokens], k[b : b + 1, :, tokens], v[b : b + 1, :, tokens], mu, phi,
+            window_size=cache.window_size, chunk_size=cache.chunk_size, scale=scale,
+        )[0]  # fmt: skip
+
     out = v.new_zeros(*q.shape[:3], v.shape[3])
     for b in range(len(q)):
-        real = slice(None) if attention_mask is None else attention_mask[b].bool()
-        out[b : b + 1, :, real] = eva_attention(
-            q[b : b + 1, :, real], k[b : b + 1, :, real], v[b : b + 1, :, real], mu, phi,
-            window_size=cache.window_size, chunk_size=cache.chunk_size, scale=scale,
-        )  # fmt: skip
+        real = [t for t in range(q.shape[2]) if attention_mask is None or attention_mask[b, t]]
+        if parents is None:
+            out[b][:, real] = alone(b, real)
+            continue
+        paths: dict[int, list[int]] = {-1: []}
+        for t in real:
+            paths[t] = [*paths[int(parents[b, t])], t]
+            if len(paths[t]) <= min(cache.window_size, cache.max_len):
+                out[b, :, t] = alone(b, paths[t])[:, -1]
     return out

@@ -9,15 +9,14 @@ from torch import Tensor
 import eva_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
 from eva_ops._cache import EvaCache
 from eva_ops._ops.arguments import check_parameter, check_qkv
+from eva_ops._ops.drafts import NO_GRADIENT, score, score_operator
 from eva_ops._problems import Decoding
 from ops_common._runtime.backends import Backend, choose_backend, either_backend, load_backend
-from ops_common._runtime.checks import IDS, check_shape, check_type, resolve_scale
+from ops_common._runtime.checks import IDS, OFFSETS, check_shape, check_type, resolve_scale
 from ops_common._runtime.custom_op import define_update, dense_like
 from ops_common._runtime.dispatch import is_plain, needs_gradient
 from ops_common._runtime.dtypes import autocast, autocast_type, common_type
 from ops_common._runtime.plans import opaque, planned
-
-_NO_GRADIENT = "eva_decode has no gradients; train with eva_attention"
 
 
 def _overrun(max_len: int, given: str) -> ValueError:
@@ -84,12 +83,12 @@ def _decode(backend: str, *fields: Any) -> Tensor:
     return out
 
 
-_operator = define_update("eva_decode", _SCHEMA, either_backend(_decode), _allocate, _NO_GRADIENT)
+_operator = define_update("eva_decode", _SCHEMA, either_backend(_decode), _allocate, NO_GRADIENT)
 
 
 def _check(tensors: Sequence[Any], scale: Any, sizes: Sequence[int]) -> _Call:
-    """The tensors are q, k, v, mu, phi, the mask and the cache's."""
-    q, k, v, mu, phi, mask, keys, values, positions = tensors
+    """The tensors are q, k, v, mu, phi, the mask, the cache's, and any parents and `Drafts`."""
+    q, k, v, mu, phi, mask, keys, values, positions, *tree = tensors
     heads, key, value, window, chunk, max_len = sizes
     check_qkv(q, k, v)
     scale = resolve_scale("scale", scale, q.shape[3])
@@ -97,6 +96,9 @@ def _check(tensors: Sequence[Any], scale: Any, sizes: Sequence[int]) -> _Call:
     if mask is not None:
         check_type("attention_mask", mask, IDS, q.device)
         check_shape("attention_mask", mask, "B, n", [q.shape[0], q.shape[2]])
+    if tree:
+        check_type("parents", tree[0], OFFSETS, q.device)
+        check_shape("parents", tree[0], "B, n", [q.shape[0], q.shape[2]])
     if keys.device != q.device:
         raise ValueError(f"cache must be on {q.device} like the tensors, got {keys.device}")
     check_shape("k", k, "the cache's B, Hkv, n, D", [keys.shape[0], heads, None, key])
@@ -110,18 +112,44 @@ def _check_and_launch(settings: tuple[Any, ...], sizes: list[int], *tensors: Any
     scale, backend, cast = settings
     p = _check(tensors, scale, sizes)
     uncast = cast in (None, p.keys.dtype) and all(x.dtype == p.keys.dtype for x in (p.q, p.k, p.v))
-    return _decode("triton", *p) if uncast and choose_backend(backend, p.keys) == "triton" else None
+    if not uncast or choose_backend(backend, p.keys) != "triton":
+        return None
+    tree = tensors[9:]
+    return (score if tree else _decode)("triton", *p, *tree)
 
 
-def _through_operator(tensors: Sequence[Any], scale: Any, backend: Any, sizes: Any) -> Tensor:
-    p = _check(tensors, scale, sizes)
+def _cast(p: _Call) -> _Call:
     q, k, v = autocast(p.q), autocast(p.k), autocast(p.v)
     if common_type(q, k, v, p.keys) != (dtype := p.keys.dtype):
         raise TypeError(
             f"cache must have a type that holds the tensors' {common_type(q, k, v)}, got {dtype}"
         )
-    p = p._replace(q=q.to(dtype), k=k.to(dtype), v=v.to(dtype))
-    return _operator(choose_backend(backend, p.keys), *p).to(v.dtype)
+    return p._replace(q=q.to(dtype), k=k.to(dtype), v=v.to(dtype))
+
+
+def _run(tensors: Sequence[Any], scale: Any, backend: Any, sizes: list[int]) -> Tensor:
+    if is_plain(tensors) and not needs_gradient(tensors):
+        try:
+            out = _check_and_launch((scale, backend, autocast_type(tensors[0])), sizes, *tensors)
+        except TypeError:
+            out = None  # a bad argument, which the checks below name
+        if out is not None:
+            return out
+    p, tree = _check(tensors, scale, sizes), tensors[9:]
+    operator, cast = score_operator if tree else _operator, _cast(p)
+    return operator(choose_backend(backend, p.keys), *cast, *tree).to(autocast(p.v).dtype)
+
+
+def _score_tree(tensors: Sequence[Any], scale: Any, backend: Any, cache: EvaCache) -> Tensor:
+    """The tensors end with the parents."""
+    _, _, nodes, width = tensors[0].shape
+    if not cache._holds(nodes):
+        _cast(_check(tensors, scale, cache._sizes))  # a bad call must allocate nothing
+        choose_backend(backend, cache._keys)
+        cache.reserve(nodes)
+    out = _run((*tensors, *cache._use_drafts()), scale, backend, cache._sizes)
+    cache._scoring = choose_backend(backend, cache._keys), resolve_scale("scale", scale, width)
+    return out
 
 
 def eva_decode(
@@ -134,6 +162,7 @@ def eva_decode(
     *,
     scale: float | None = None,
     attention_mask: Tensor | None = None,
+    parents: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
     """Append n tokens to each row of `cache`, and give what `eva_attention` does at them.
@@ -149,29 +178,26 @@ def eva_decode(
         scale: by default D^-0.5.
         attention_mask: integer or bool `[B, n]`. Where it is 0 a token is skipped, and each row
             acts as if its other tokens had come alone.
+        parents: int32 or int64 `[B, n]`. The tokens are then a tree of drafts, in which token t
+            follows token `parents[b, t] < t`, or the cache if that is −1. Nothing is appended
+            until `cache.accept`. A node deeper than `cache.room` gives zero.
         backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
 
     Returns:
         `[B, H, n, Dv]` in `v`'s type, zero at skipped tokens. On a GPU, a row that would pass
-        the cache's `max_len` is left as it was and gives NaN.
+        the cache's `max_len`, or has a bad parent, is left as it was and gives NaN.
     """
     if not isinstance(cache, EvaCache):
         raise TypeError(f"cache must be an EvaCache, got {type(cache).__name__}")
     tensors = q, k, v, mu, phi, attention_mask, cache._keys, cache._values, cache._positions
     if not isinstance(q, Tensor) or q.dim() != 4:
         check_qkv(q, k, v)
+    if parents is not None:
+        return _score_tree((*tensors, parents), scale, backend, cache)
     certain = attention_mask is None and not cache._capturing()
     if certain and (end := max(cache._least, 0) + q.shape[2]) > cache.max_len:
         raise _overrun(cache.max_len, f"at least {end} tokens")
-
-    out = None
-    if is_plain(tensors) and not needs_gradient(tensors):
-        try:
-            out = _check_and_launch((scale, backend, autocast_type(q)), cache._sizes, *tensors)
-        except TypeError:
-            out = None  # a bad argument, which the checks below name
-    if out is None:
-        out = _through_operator(tensors, scale, backend, cache._sizes)
+    out = _run(tensors, scale, backend, cache._sizes)
     if certain:
         cache._least += q.shape[2]
     return out

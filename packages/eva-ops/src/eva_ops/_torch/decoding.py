@@ -11,7 +11,7 @@ from ops_common._runtime.sizes import cdiv
 _CPU_BLOCK, _GPU_BLOCK = 128, 512
 
 
-def _take(x: Tensor, index: Tensor) -> Tensor:
+def take(x: Tensor, index: Tensor) -> Tensor:
     """Each batch row's own tokens, from `[B, H, T, D]` and `[B, m]`."""
     return x[torch.arange(len(x), device=x.device)[:, None], :, index].transpose(1, 2)
 
@@ -21,17 +21,17 @@ def _put(x: Tensor, index: Tensor, rows: Tensor) -> None:
     x[batch, :, index] = rows.transpose(1, 2).to(x.dtype)
 
 
-def _summarise(p: Decoding, start: Tensor, count: Tensor) -> None:
+def summarise(p: Decoding, start: Tensor, count: Tensor) -> None:
     """Pool the chunks that these tokens complete."""
     length, wide = p.k.shape[2], accumulator(p.k.dtype)
     chunks = cdiv(length, p.chunk)
     position = start // p.chunk * p.chunk + torch.arange(chunks * p.chunk, device=start.device)
     token, cached = position - start, p.window - 1 - position[:, : p.chunk] % p.window
-    k, v = (_take(x, token.clamp(0, length - 1)) for x in (p.k, p.v))
+    k, v = (take(x, token.clamp(0, length - 1)) for x in (p.k, p.v))
     for x, stored in (k, p.keys), (v, p.values):
         opening = x[:, :, : p.chunk]
         earlier = (token[:, : p.chunk] < 0)[:, None, :, None]
-        opening.copy_(torch.where(earlier, _take(stored, cached), opening))
+        opening.copy_(torch.where(earlier, take(stored, cached), opening))
     problem = Pooling(k, v, p.mu.to(wide), p.phi.to(wide), None, None, p.scale, p.window, p.chunk)
     index = position[:, :: p.chunk] // p.chunk
     complete = (index + 1) * p.chunk <= start + count
@@ -69,14 +69,14 @@ def _attend(p: Decoding, start: Tensor, count: Tensor, queries: slice) -> Tensor
     return out.masked_fill_((query >= count)[:, None, :, None], 0)
 
 
-def _append(p: Decoding, start: Tensor, count: Tensor) -> None:
+def append(p: Decoding, start: Tensor, count: Tensor) -> None:
     """Keep the tokens of each row's last window."""
     length, end = p.k.shape[2], start + count
     token = count - 1 - torch.arange(min(length, p.window), device=start.device)
     kept = (token >= 0) & (start + token >= end // p.window * p.window)
     row = torch.where(kept, p.window - 1 - (start + token) % p.window, p.window + p.summaries)
     for stored, x in (p.keys, p.k), (p.values, p.v):
-        _put(stored, row, _take(x, token.clamp(min=0)))
+        _put(stored, row, take(x, token.clamp(min=0)))
     p.positions.copy_(end[:, 0])
 
 
@@ -87,9 +87,9 @@ def decode(out: Tensor, p: Decoding) -> None:
     count = count * fits
     p = p._replace(keys=p.keys[..., : p.k.shape[3]], values=p.values[..., : p.v.shape[3]])
     if p.order is not None:
-        p = p._replace(q=_take(p.q, p.order), k=_take(p.k, p.order), v=_take(p.v, p.order))
+        p = p._replace(q=take(p.q, p.order), k=take(p.k, p.order), v=take(p.v, p.order))
 
-    _summarise(p, start, count)
+    summarise(p, start, count)
     size = _CPU_BLOCK if start.is_cpu else _GPU_BLOCK
     for first in range(0, length, size):
         queries = slice(first, min(first + size, length))
@@ -98,4 +98,4 @@ def decode(out: Tensor, p: Decoding) -> None:
         else:
             _put(out, p.order[:, queries], _attend(p, start, count, queries))
     out.masked_fill_(~fits[..., None, None], torch.nan)
-    _append(p, start, count)
+    append(p, start, count)

@@ -15,16 +15,26 @@ from eva_ops._problems import Decoding
 from ops_common._kernels.operands import aligned, staged
 
 
-def decode(out: Tensor, given: Decoding) -> None:
-    q, k, v, mu, phi = map(aligned, (given.q, given.k, given.v, given.mu, given.phi))
-    p = given._replace(q=q, k=k, v=v, mu=mu, phi=phi)
-    progress, gathered = p.positions.new_empty(p.q.shape[0], FIELDS.value), p
+def aligned_tokens(p: Decoding) -> Decoding:
+    q, k, v, mu, phi = map(aligned, (p.q, p.k, p.v, p.mu, p.phi))
+    return p._replace(q=q, k=k, v=v, mu=mu, phi=phi)
+
+
+def gather_and_summarise(p: Decoding) -> tuple[Decoding, Tensor]:
+    """Returns the problem with its real keys and values first, and the rows' progress."""
+    progress, gathered = p.positions.new_empty(p.k.shape[0], FIELDS.value), p
     if p.order is not None:
-        gathered = p._replace(k=p.k.new_empty(p.k.shape), v=p.v.new_empty(p.v.shape))
+        k, v = (x.new_empty(*x.shape[:2], p.order.shape[1], x.shape[3]) for x in (p.k, p.v))
+        gathered = p._replace(k=k, v=v)
     update_summaries(p, gathered, progress)
+    return gathered, progress
+
+
+def decode(out: Tensor, given: Decoding) -> None:
+    p, progress = gather_and_summarise(aligned_tokens(given))
     with staged(out) as (buffer,):
         if p.q.shape[2] <= FEW:
-            attend_few(gathered, progress, buffer)
+            attend_few(p, progress, buffer)
         else:
-            attend_prompt(gathered, progress, buffer)
-            append(gathered, progress)
+            attend_prompt(p, progress, buffer)
+            append(p, progress)

@@ -1,11 +1,8 @@
 """Attention for a few new tokens, which is bound by reading the cache.
 
-A program takes 16 pairs of a token and a query head that share a key head, and one *split* of the
-cached rows, so that a small batch still fills the GPU. This is Flash-Decoding. A second kernel
-merges the splits in a fixed order, and appends the tokens.
+A program takes 16 pairs and one split. The kernel that merges the splits also appends the tokens.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,34 +10,22 @@ from torch import Tensor
 from eva_ops._configs import STEP_TABLE
 from eva_ops._kernels.decode.append import TILE, append_operands, append_tile
 from eva_ops._kernels.decode.progress import given_place, read_progress, unless_overrun
+from eva_ops._kernels.decode.splits import (
+    add_keys,
+    allocate_parts,
+    load_pairs,
+    merge_parts,
+    store_parts,
+)
 from eva_ops._kernels.segments import place
 from eva_ops._problems import Decoding
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import dot_precision, pointer_operand
 from ops_common._kernels.tile import LOG2E, LOWEST, Value, load_tile, open_rows
-from ops_common._runtime.gpu import current_device
-from ops_common._runtime.sizes import ALIGNMENT, block_width, cdiv
+from ops_common._runtime.sizes import block_width, cdiv
 
 FEW = TILE.value
 _PAIRS = tl.constexpr(16)
-_MOST_SPLITS = tl.constexpr(32)
-# A part is a row of weighted values, followed by their peak score and total weight.
-_TAIL = tl.constexpr(ALIGNMENT)
-_PROGRAMS_A_PROCESSOR = 3
-_LEAST_ROWS_A_SPLIT = 64
-
-
-@triton.jit
-def _add_keys(
-    state: Value, q: tl.tensor, k: tl.tensor, v: tl.tensor, seen: tl.tensor, scale2: tl.tensor,
-    PRECISION: tl.constexpr,
-) -> Value:  # fmt: skip
-    weighted, peak, total = state
-    scores = tl.where(seen, tl.dot(q, k.T, input_precision=PRECISION) * scale2, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    p, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    weighted = tl.dot(p.to(v.dtype), v, weighted * fade[:, None], input_precision=PRECISION)
-    return weighted, new_peak, total * fade + tl.sum(p, 1)
 
 
 @triton.jit(do_not_specialize=("tiles", "splits", "heads", "group", "length", "window", "chunk"))
@@ -72,11 +57,8 @@ def _eva_step(
     position, count = read_progress(progress, batch)
     scale2 = tl.cast(scale, tl.float32) * LOG2E
 
-    base, per_batch, per_head, per_row, width = q
-    row = given_place(order, batch, length, token, token < count).to(tl.int64)
-    base += batch.to(tl.int64) * per_batch + head.to(tl.int64) * per_head + row * per_row
-    columns = tl.arange(0, K)[None, :]
-    q_tile = tl.load(base[:, None] + columns, (token < count)[:, None] & (columns < width), other=0)
+    row = given_place(order, batch, length, token, token < count)
+    q_tile = load_pairs(q, batch, (head, token, row), count, K)
 
     # Each pair's window starts at token `edge`, and it sees the cache's rows `low` to `high`.
     edge = (position + token) // window * window - position
@@ -92,7 +74,7 @@ def _eva_step(
         new_k = load_tile(open_rows(k, batch, kv_head), 0, count, TILE, K)
         new_v = load_tile(open_rows(v, batch, kv_head), 0, count, TILE, V)
         causal = (new >= edge[:, None]) & (new <= token[:, None])
-        state = _add_keys(state, q_tile, new_k, new_v, causal, scale2, PRECISION)
+        state = add_keys(state, q_tile, new_k, new_v, causal, scale2, PRECISION)
     cached_k, cached_v = open_rows(keys, batch, kv_head), open_rows(values, batch, kv_head)
     for step in range(steps * split // splits, steps * (split + 1) // splits):
         first = start + step * STREAMED
@@ -100,13 +82,10 @@ def _eva_step(
         v_tile = load_tile(cached_v, first, stop, STREAMED, V)
         index = first + tl.arange(0, STREAMED)[None, :]
         seen = (index >= low[:, None]) & (index < high[:, None])
-        state = _add_keys(state, q_tile, k_tile, v_tile, seen, scale2, PRECISION)
+        state = add_keys(state, q_tile, k_tile, v_tile, seen, scale2, PRECISION)
 
     query = (batch.to(tl.int64) * heads * group + head) * length + token
-    parts += (query * splits + split) * (V + _TAIL)
-    tl.store(parts[:, None] + tl.arange(0, V)[None, :], state[0], mask=(token < count)[:, None])
-    tl.store(parts + V, state[1], mask=token < count)
-    tl.store(parts + V + 1, state[2], mask=token < count)
+    store_parts(parts, query * splits + split, token < count, state)
 
 
 @triton.jit(do_not_specialize=("splits", "heads", "group", "length", "window"))
@@ -125,14 +104,7 @@ def _eva_merge(
 ) -> None:
     batch, head, token = place(length, heads)
     _, count = read_progress(appended[5], batch)
-    split, columns = tl.arange(0, _MOST_SPLITS), tl.arange(0, V)
-    parts += (tl.program_id(0).to(tl.int64) * splits + split) * (V + _TAIL)
-    written = split < tl.where(token < count, splits, 0)
-    weighted = tl.load(parts[:, None] + columns[None, :], mask=written[:, None], other=0)
-    peak = tl.load(parts + V, mask=written, other=LOWEST)
-    fade = tl.exp2(peak - tl.max(peak))
-    total = tl.sum(tl.load(parts + V + 1, mask=written, other=0) * fade)
-    result = tl.sum(weighted * fade[:, None], 0) / tl.where(total == 0, 1.0, total)
+    result, columns = merge_parts(parts, splits, token < count, V), tl.arange(0, V)
     result, rows = unless_overrun(result, appended[5], batch), open_rows(out, batch, head)
     row = given_place(order, batch, length, token, token < length)
     tl.store(rows.base + row * rows.stride + columns, result, mask=columns < rows.width)
@@ -144,12 +116,8 @@ def attend_few(p: Decoding, progress: Tensor, out: Tensor) -> None:
     batch, heads, length, key = p.q.shape
     kv_heads, value = p.k.shape[1], p.v.shape[3]
     tiles = cdiv(heads // kv_heads * length, _PAIRS.value)
-    # The splits follow from shapes alone, so a graph can be replayed.
-    wanted = cdiv(_PROGRAMS_A_PROCESSOR * current_device().sm_count, batch * kv_heads * tiles)
-    most = torch.sym_min(cdiv(p.keys.shape[2], _LEAST_ROWS_A_SPLIT), _MOST_SPLITS.value)
-    splits = torch.sym_min(wanted, most)
-    width = block_width(value) + _TAIL.value
-    parts = p.q.new_empty(batch, heads, length, splits, width, dtype=torch.float32)
+    parts = allocate_parts(p, tiles)
+    splits = parts.shape[3]
     config = STEP_TABLE.lookup("eva.step", p.q.itemsize, max(key, value))
     sizes = {"splits": splits, "group": heads // kv_heads, "length": length, "window": p.window}
     sizes |= {"K": block_width(key), "V": block_width(value)}

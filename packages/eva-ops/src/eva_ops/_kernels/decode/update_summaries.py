@@ -96,7 +96,7 @@ def _eva_update_summaries(
 
 
 def update_summaries(p: Decoding, gathered: Decoding, progress: Tensor) -> None:
-    batch, heads, length, key = p.k.shape
+    batch, heads, length, key = gathered.k.shape
     config = TABLE.lookup("eva.pool", p.k.itemsize, max(key, p.v.shape[3]))
     slots = cdiv(length + p.chunk - 1, config.resident * p.chunk)
     launch(
