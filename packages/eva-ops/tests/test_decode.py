@@ -1,6 +1,7 @@
 """`eva_decode` and its cache. The contract suite covers a single prompt."""
 
 import copy
+import dataclasses
 import itertools
 import pickle
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from eva_ops import EvaCache, _reference, eva_attention, eva_decode
 from eva_ops._configs import TABLE
@@ -109,6 +111,61 @@ def test_left_padding_and_idle_rows(stream):
 def test_many_query_heads_and_splits(stream):
     x = stream(150, batch=1, heads=2, group=5, window=70, chunk=1)
     x.check(x.feed(0, 133, 134, 145, 150))
+
+
+@pytest.fixture
+def training_forwards(monkeypatch):
+    """The lengths of the prompts that go to the training forward, as where it has a twin."""
+    from eva_ops._kernels.decode import prompt
+    from ops_common._runtime.plans import opaque
+
+    lengths, lookup, attend = [], TABLE.lookup, prompt.attend
+
+    def spy(x, out, lse):
+        opaque(lambda length: lengths.append(length))(x.q.shape[2])
+        attend(x, out, lse)
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(TABLE, "lookup", lambda *x: dataclasses.replace(lookup(*x), gluon=True))
+    elif not lookup("eva.forward", 2, 40).gluon:
+        pytest.skip("this card has no twin")
+    monkeypatch.setattr(prompt, "attend", spy)
+    return lengths
+
+
+@pytest.mark.parametrize("window", [12, 64])
+def test_an_empty_cache_takes_its_prompt_as_training_does(device, training_forwards, window):
+    x = Stream(device, "triton", 50, torch.bfloat16, batch=1, window=window)
+    x.cache._keys[..., :24] = x.cache._values[..., :40] = torch.nan
+    x.cache = copy.deepcopy(x.cache)
+    x.check(x.feed(0, 30, 50))
+    x.cache.reset()
+    x.feed(0, 18)
+    assert training_forwards == [30, 18]
+
+
+@pytest.mark.parametrize("route", ["masked", "alias", "traced", "captured"])
+def test_a_cache_is_not_taken_for_empty_after_any_use(device, training_forwards, route):
+    x = Stream(device, "triton", 20, torch.bfloat16, batch=1, group=1)
+
+    def step(*tokens, cache=x.cache, **options):
+        return eva_decode(*tokens, *x.parameters, cache, backend="triton", **options)
+
+    if route == "masked":
+        step(*x.piece(0, 2), attention_mask=torch.ones(1, 2, dtype=torch.bool, device=device))
+    elif route == "alias":
+        step(*x.piece(0, 2), cache=copy.copy(x.cache))
+    elif route == "traced":
+        graph = make_fx(lambda q, k, v: step(q, k, v))(*x.piece(0, 2))
+        x.cache.reset()
+        graph(*x.piece(0, 2))
+    else:
+        torch.compiler.reset()
+        torch.compile(step, fullgraph=True, backend="eager")(*x.piece(0, 2))
+        x.cache.reset()
+        x.cache._positions.data.fill_(2)  # as a CUDA graph's replay does, unseen by the host
+    x.check(x.feed(2, 20), x.expected()[:, :, 2:])
+    assert training_forwards == []
 
 
 def test_a_window_longer_than_the_cache(stream):
@@ -326,11 +383,12 @@ OFFLINE = offline_cases(TABLE, ["plain", "masked"])
 @pytest.mark.parametrize(("card", "itemsize", "width", "variant"), OFFLINE.values(), ids=OFFLINE)
 def test_compiles_within_shared_memory(card, itemsize, width, variant):
     dtype = {2: torch.bfloat16, 4: torch.float32}[itemsize]
-    x = Stream("cpu", "triton", 50, dtype, key=width, value=width, window=32)
-    x.mask = torch.ones(2, 50, dtype=torch.bool) if variant == "masked" else None
+    x = Stream("cpu", "triton", 70, dtype, key=width, value=width, window=32)
+    x.mask = torch.ones(2, 70, dtype=torch.bool) if variant == "masked" else None
     with compiling_for(card) as kernels:
-        x.feed(0, 48, 50)
-    assert len({kernel.name for kernel in kernels}) == 5
+        x.feed(0, 48, 50, 70)
+    twin = variant == "plain" and TABLE.tier(card).entries[itemsize, width]["eva.forward"].gluon
+    assert len({kernel.name for kernel in kernels}) == 5 + twin
     assert defects(kernels, card) == []
 
 

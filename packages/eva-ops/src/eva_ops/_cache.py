@@ -97,15 +97,26 @@ class EvaCache:
         self._scoring: tuple[str, float] | None = None
         """The backend and the scale of the last tree."""
         self._drafts_captured = False
+        self._captured = False
+        """Whether a graph has used the cache, and so may change it without the host knowing."""
+        self._empty_version: int | None = None
+        """That of the positions' tensor when all rows were last emptied."""
+        self._note_empty()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A version number would mean nothing to the copy's tensors."""
+        return vars(self) | {"_empty_version": self._is_empty()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A cache that is copied or loaded under `inference_mode` works outside it too."""
-        self._drafts, self._scoring = [], None
+        self._drafts, self._scoring, self._captured = [], None, False
         with torch.inference_mode(False):
             for name, x in state.items():
                 setattr(self, name, _updatable(x))
         self._sizes = list(self._sizes[-6:])  # earlier releases pickled the batch size first
-        self._drafts_captured = False
+        self._drafts_captured, self._empty_version = False, None
+        if state.get("_empty_version"):
+            self._note_empty()
         self._mark_static()
 
     def _mark_static(self) -> None:
@@ -201,6 +212,7 @@ class EvaCache:
         """
         if rows is None:
             self._positions.zero_()
+            self._note_empty()
         else:
             if (chosen := self._rows("rows", rows, _ROWS)).dtype == torch.bool:
                 check_shape("rows", chosen, "B", self._positions.shape)
@@ -233,14 +245,24 @@ class EvaCache:
 
     def _use_drafts(self) -> list[Tensor]:
         """Once a CUDA graph has their addresses, they must not move."""
-        if not torch.compiler.is_compiling() and self._capturing():
+        if self._capturing() and not torch.compiler.is_compiling():
             self._drafts_captured = True
         return self._drafts
 
     def _capturing(self) -> bool:
-        if torch.compiler.is_compiling():
-            return True
-        return self._keys.is_cuda and torch.cuda.is_current_stream_capturing()
+        capturing = torch.compiler.is_compiling() or (
+            self._keys.is_cuda and torch.cuda.is_current_stream_capturing()
+        )
+        if capturing:
+            self._captured = True
+        return capturing
+
+    def _note_empty(self) -> None:
+        self._empty_version = None if self._capturing() else self._positions._version
+
+    def _is_empty(self) -> bool:
+        """Whether the host knows, without waiting, that every position is 0."""
+        return not self._captured and self._empty_version == self._positions._version
 
     def _rows(self, name: str, rows: Any, kind: Any) -> Tensor:
         if isinstance(rows, (int, list, tuple, range)):

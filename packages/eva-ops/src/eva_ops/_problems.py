@@ -76,6 +76,8 @@ class Decoding(NamedTuple):
     window: int
     chunk: int
     max_len: int
+    empty: bool = False
+    """Whether the host knows that every position is 0. It never comes with `counts`."""
 
     @property
     def summaries(self) -> int:
@@ -96,8 +98,8 @@ class Drafts(NamedTuple):
     scored: Tensor
     """int32 `[B, 2]`: the row's position when it was scored, and n.
 
-    The position is −1 after a bad parent or a reset. Appending leaves the drafts
-    alone: they are stale once the row's position differs from this one.
+    The position is −1 after a bad parent or a reset. Appending leaves the drafts alone: they are
+    stale once the row's position differs from this one.
     """
 
 

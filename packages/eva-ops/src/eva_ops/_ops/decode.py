@@ -9,7 +9,7 @@ from torch import Tensor
 import eva_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
 from eva_ops._cache import EvaCache
 from eva_ops._ops.arguments import check_parameter, check_qkv
-from eva_ops._ops.drafts import NO_GRADIENT, score, score_operator
+from eva_ops._ops.drafts import NO_GRADIENT, mark_changed, score, score_operator
 from eva_ops._problems import Decoding
 from ops_common._runtime.backends import Backend, choose_backend, either_backend, load_backend
 from ops_common._runtime.checks import IDS, OFFSETS, check_shape, check_type, resolve_scale
@@ -44,7 +44,7 @@ class _Call(NamedTuple):
 _SCHEMA = (
     "str backend, Tensor q, Tensor k, Tensor v, Tensor mu, Tensor phi, Tensor? mask, "
     "Tensor(a!) keys, Tensor(b!) values, Tensor(c!) positions, "
-    "float scale, SymInt window, SymInt chunk, SymInt max_len"
+    "float scale, SymInt window, SymInt chunk, SymInt max_len, bool empty"
 )
 
 
@@ -79,6 +79,7 @@ def _decode(backend: str, *fields: Any) -> Tensor:
     if out.is_cpu:
         _refuse_overrun(p)
     if 0 not in out.shape:
+        mark_changed(positions)
         module.decode(out, p)
     return out
 
@@ -109,13 +110,13 @@ def _check(tensors: Sequence[Any], scale: Any, sizes: Sequence[int]) -> _Call:
 @planned
 def _check_and_launch(settings: tuple[Any, ...], sizes: list[int], *tensors: Any) -> Tensor | None:
     """None, with nothing done, unless the kernels can take the tensors as they are."""
-    scale, backend, cast = settings
+    scale, backend, cast, empty = settings
     p = _check(tensors, scale, sizes)
     uncast = cast in (None, p.keys.dtype) and all(x.dtype == p.keys.dtype for x in (p.q, p.k, p.v))
     if not uncast or choose_backend(backend, p.keys) != "triton":
         return None
     tree = tensors[9:]
-    return (score if tree else _decode)("triton", *p, *tree)
+    return score("triton", *p, *tree) if tree else _decode("triton", *p, empty)
 
 
 def _cast(p: _Call) -> _Call:
@@ -127,17 +128,25 @@ def _cast(p: _Call) -> _Call:
     return p._replace(q=q.to(dtype), k=k.to(dtype), v=v.to(dtype))
 
 
-def _run(tensors: Sequence[Any], scale: Any, backend: Any, sizes: list[int]) -> Tensor:
-    if is_plain(tensors) and not needs_gradient(tensors):
+def _run(
+    tensors: Sequence[Any], scale: Any, backend: Any, sizes: list[int], empty: bool = False
+) -> Tensor:
+    plain = is_plain(tensors)
+    if plain and not needs_gradient(tensors):
+        settings = scale, backend, autocast_type(tensors[0]), empty
         try:
-            out = _check_and_launch((scale, backend, autocast_type(tensors[0])), sizes, *tensors)
+            out = _check_and_launch(settings, sizes, *tensors)
         except TypeError:
             out = None  # a bad argument, which the checks below name
         if out is not None:
             return out
     p, tree = _check(tensors, scale, sizes), tensors[9:]
-    operator, cast = score_operator if tree else _operator, _cast(p)
-    return operator(choose_backend(backend, p.keys), *cast, *tree).to(autocast(p.v).dtype)
+    cast, backend = _cast(p), choose_backend(backend, p.keys)
+    if tree:
+        out = score_operator(backend, *cast, *tree)
+    else:
+        out = _operator(backend, *cast, empty and plain)  # a trace would keep it for later calls
+    return out.to(autocast(p.v).dtype)
 
 
 def _score_tree(tensors: Sequence[Any], scale: Any, backend: Any, cache: EvaCache) -> Tensor:
@@ -194,10 +203,10 @@ def eva_decode(
         check_qkv(q, k, v)
     if parents is not None:
         return _score_tree((*tensors, parents), scale, backend, cache)
-    certain = attention_mask is None and not cache._capturing()
+    certain = not cache._capturing() and attention_mask is None
     if certain and (end := max(cache._least, 0) + q.shape[2]) > cache.max_len:
         raise _overrun(cache.max_len, f"at least {end} tokens")
-    out = _run(tensors, scale, backend, cache._sizes)
+    out = _run(tensors, scale, backend, cache._sizes, certain and cache._is_empty())
     if certain:
         cache._least += q.shape[2]
     return out

@@ -23,6 +23,12 @@ _DRAFTS = [f"draft_{name}" for name in Drafts._fields]
 
 
 @opaque
+def mark_changed(positions: Tensor) -> None:
+    """A kernel's writes don't count in a tensor's version, which `EvaCache._is_empty` reads."""
+    torch.autograd.graph.increment_version(positions)
+
+
+@opaque
 def _refuse_bad_parents(tree: Tree) -> None:
     if found := bad_parents(tree).nonzero().tolist():
         row, node = found[0]
@@ -92,6 +98,7 @@ def _accept(backend: str, nodes: Tensor, *fields: Any) -> Tensor:
         return counts.zero_()
     if nodes.is_cpu:
         _refuse_bad_paths(nodes, p.positions, drafts)
+    mark_changed(p.positions)
     module.accept(counts, p, nodes, drafts)
     return counts
 

@@ -2,18 +2,22 @@
 
 A range of the cache's rows takes the place of training's summaries. For the call's first window,
 that range also holds the window's earlier tokens.
+
+The training kernel's Gluon twin is faster, but its tiles must start at a window's edge. So it takes
+a prompt only when the host knows that the cache is empty.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from eva_ops._configs import TABLE
 from eva_ops._kernels.decode.progress import given_place, read_progress, unless_overrun
-from eva_ops._kernels.forward import attend_tile
-from eva_ops._kernels.operands import streamed
+from eva_ops._kernels.forward import attend, attend_tile
+from eva_ops._kernels.operands import Operands, streamed
 from eva_ops._kernels.segments import Document, Segment, count_slots, place
-from eva_ops._problems import Decoding
+from eva_ops._problems import Aggregation, Decoding
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import dot_precision, operand, pointer_operand
 from ops_common._kernels.tile import LOG2E, Value, gather_rows, load_tile, open_rows, scatter_rows
@@ -81,9 +85,27 @@ def _eva_prompt(
         scatter_rows(open_rows(out, batch, head), row, queries < stop, result)
 
 
+def _attend_as_in_training(p: Decoding, out: Tensor) -> None:
+    pooled_k, pooled_v = (x.narrow(2, p.window, p.summaries) for x in (p.keys, p.values))
+    problem = Aggregation(
+        *(p.q, p.k, p.v, pooled_k, pooled_v),
+        window_mask=None,
+        chunk_mask=None,
+        doc_bounds=None,
+        scale=p.scale,
+        window=p.window,
+        chunk=p.chunk,
+        earlier=None,
+    )
+    attend(Operands(problem), out, p.k.new_empty(p.q.shape[:3], dtype=torch.float32))
+
+
 def attend_prompt(p: Decoding, progress: Tensor, out: Tensor) -> None:
     batch, heads, length, key = p.q.shape
     config = TABLE.lookup("eva.forward", p.q.itemsize, max(key, p.v.shape[3]))
+    if p.empty and config.gluon:
+        _attend_as_in_training(p, out)
+        return
     # Starting inside a window can take one more.
     slots = count_slots(length, p.window, config.resident, packed=False) + 1
     launch(
