@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import pickle
 import sys
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from eva_ops import _reference, patch_evabyte
-from eva_ops._integrations import evabyte
+from eva_ops._integrations.evabyte import generation, training
 
 WINDOW, CHUNK, SCALE = 8, 2, 0.3
 
@@ -19,16 +20,29 @@ SOURCES = {
 def stock_kernel(*args):
     raise RuntimeError("a stock kernel ran")
 """,
+    "eva_cache": """
+class EvaStaticCacheForTriton:
+    def __init__(self, length=0):
+        self.length = length
+
+    def get_seq_length(self):
+        return self.length
+""",
     "eva_pt_ref": f"""
 import torch
 
 class Weights(torch.nn.Module):
+    layer_idx, num_heads = 0, 1
+    window_size, chunk_size, head_dim_scaling = {WINDOW}, {CHUNK}, {SCALE}
+
     def __init__(self):
         super().__init__()
-        self.mu, self.phi = map(torch.nn.Parameter, torch.randn(2, 1, 1, 1, 1, 16) / 4)
-
-    def pooling(self, x, mask):
-        return x[:, None, :, 16:32], x[:, None, :, 32:], self.mu, self.phi, mask, {SCALE}, {CHUNK}
+        pooling = map(torch.nn.Parameter, torch.randn(2, 1, 1, 1, 1, 16) / 4)
+        self.adaptive_mu_k, self.adaptive_phi = pooling
+        self.q_proj, self.k_proj, self.v_proj = (
+            lambda x, i=i: x.chunk(3, 2)[i] for i in range(3)
+        )
+        self.o_proj = lambda x: x
 
 class EvaAttention(Weights):
     def forward(self, x, **options):
@@ -40,65 +54,109 @@ from .eva_pt_ref import Weights
 
 USE_TRITON_IMPL = True
 
+def apply_rotary_pos_emb(q, k, cos, sin, position_ids):
+    return q * cos, k * cos
+
 class EvaAttention(Weights):
-    def forward(self, x, tree=False, **options):
-        return self._multibyte_decoding_forward(x) if tree else self._triton_forward(x, **options)
+    def forward(self, x, multibyte_decoding, **options):
+        method = self._multibyte_decoding_forward if multibyte_decoding else self._triton_forward
+        return method(x, **options)
 
-    def _multibyte_decoding_forward(self, x):
-        return x
+    def _multibyte_decoding_forward(self, x, **options):
+        raise RuntimeError("a stock tree ran")
 
-    def _triton_forward(self, x, attention_mask=None, use_cache=False):
+    def _triton_forward(self, x, attention_mask, **options):
         *masks, hidden = attention_mask or [None] * 3
-        pooling = self.pooling(x, hidden)
-        inputs = x[:, None, :, :16], *pooling[:2], *eva_prep_kv_func_triton(*pooling)
-        if use_cache:
-            self.cached = inputs[3:]
-        return eva_agg_func_triton(*inputs, *masks, {SCALE}, {WINDOW}, {WINDOW // CHUNK})
+        q, k, v = x[:, None].chunk(3, 3)
+        pooling = self.adaptive_mu_k, self.adaptive_phi, hidden, {SCALE}, {CHUNK}
+        inputs = q, k, v, *eva_prep_kv_func_triton(k, v, *pooling), *masks
+        return eva_agg_func_triton(*inputs, {SCALE}, {WINDOW}, {WINDOW // CHUNK})[:, 0], None, None
 """,
-    "multibyte_decoding_evabyte": """
-from . import stock_kernel as triton_eva_prep_kv_fwd
+    "multibyte_decoding_evabyte": f"""
+import torch
+from . import stock_kernel
+from .eva_cache import EvaStaticCacheForTriton
+
+def generate_candidates(drafts, logits, tree, paths, temperature):
+    return drafts, torch.cat([drafts[0], drafts.new_zeros(1)])[paths]
 
 class MultiByteDecodingMixin:
-    def multi_byte_generate(self, input_ids, attention_mask=None, max_new_tokens=None):
-        if attention_mask is not None:
-            raise RuntimeError("it takes no mask")
-        layer = self.model.layer
-        pooling = layer.pooling(layer(input_ids, tree=True), None)
-        return triton_eva_prep_kv_fwd(*pooling), max_new_tokens
+    _multi_byte_pred_update_cache_when_prefil_len_eq_window_size = stock_kernel
+    multi_byte_pred_update_attn_mask = multi_byte_pred_update_cache = stock_kernel
+
+    def multi_byte_generate(
+        self, input_ids, attention_mask=None, max_length=None, return_acc_lengths=False
+    ):
+        "It takes the tree's two paths in turn, as far as they have bytes and the window has room."
+        if attention_mask is not None or len(input_ids) > 1:
+            raise RuntimeError("it takes one row and no mask")
+        ids, cache, kept, lengths = input_ids, EvaStaticCacheForTriton(), None, []
+        ancestors = ids.new_tensor([[[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 1, 0, 1]]]])
+        paths, depths = ids.new_tensor([[0, 1, 3], [0, 2, -1]]), ids.new_tensor([[0, 1, 1, 2]])
+        outputs = [self(self.table[ids], use_cache=True, past_key_values=cache)]
+        cache = self._multi_byte_pred_update_cache_when_prefil_len_eq_window_size(cache)
+        while ids.shape[1] < max_length:
+            drafts = (ids[:, -1:] + ids.new_tensor([1, 2, 3, 5])) % len(self.table)
+            drafts, spelled = generate_candidates(drafts, None, None, paths, temperature=0)
+            mask, kept = self.multi_byte_pred_update_attn_mask(0, drafts, kept, ancestors, cache)
+            out = self(
+                self.table[drafts], mask, True, past_key_values=cache,
+                position_ids=depths + ids.shape[1], multibyte_decoding=True,
+            )
+            best = ids.new_tensor(len(lengths) % 2)
+            taken = min(int((spelled[best] >= 0).sum()), {WINDOW} - cache.get_past_window_pos(0))
+            cache = self.multi_byte_pred_update_cache(cache, paths, best, taken)
+            ids = torch.cat([ids, spelled[None, best, :taken]], 1)
+            outputs.append(out[:, :, paths[best, :taken]])
+            lengths.append(taken)
+        self.runs.append((ids, torch.cat(outputs, 2)))
+        return (ids, lengths) if return_acc_lengths else ids
 """,
     "modeling_evabyte": """
 import types
 import torch
-from . import eva, eva_pt_ref
+from . import eva, eva_pt_ref, stock_kernel
+from .eva_cache import EvaStaticCacheForTriton
 from .multibyte_decoding_evabyte import MultiByteDecodingMixin
 
 USE_TRITON_IMPL = True
 
 class EvaByteModel(torch.nn.Module):
+    _prepare_eva_generation_attn_mask_triton = stock_kernel
+
     def __init__(self):
         super().__init__()
         self.config = types.SimpleNamespace(use_cache=True)
         self.layer = (eva if USE_TRITON_IMPL else eva_pt_ref).EvaAttention()
 
-    def _prepare_eva_generation_attn_mask_triton(self, mask, x, use_cache, cache):
-        return None if mask is None else ["a broken mask"] * 3
-
     def forward(self, input_ids, attention_mask, position_ids=None, past_key_values=None,
                 use_cache=None, multibyte_decoding=None):
-        x, mask = input_ids, attention_mask
+        x, mask, cache, cos = input_ids, attention_mask, past_key_values, None
         if use_cache and not USE_TRITON_IMPL:
             raise RuntimeError("the stock PyTorch path ran")
         if use_cache:
-            mask = self._prepare_eva_generation_attn_mask_triton(mask, x, True, past_key_values)
-        return self.layer(x, attention_mask=mask, use_cache=use_cache)
+            cache = EvaStaticCacheForTriton() if cache is None else cache
+            if not multibyte_decoding:
+                mask = self._prepare_eva_generation_attn_mask_triton(mask, x, True, cache)
+            cos = position_ids[:, None, :, None].to(x).cos()
+        out, _, self.cache = self.layer(
+            x, attention_mask=mask, position_ids=position_ids, past_key_value=cache,
+            use_cache=use_cache, cos=cos, sin=None, multibyte_decoding=multibyte_decoding,
+        )
+        return out[:, None]
 
 class EvaByteForCausalLM(torch.nn.Module, MultiByteDecodingMixin):
     def __init__(self):
         super().__init__()
-        self.model = EvaByteModel()
+        self.model, self.runs = EvaByteModel(), []
+        self.generation_config = types.SimpleNamespace(pad_token_id=None, eos_token_id=[77, 78])
+        self.register_buffer("table", torch.randn(11, 48))
 
     def forward(self, x, mask=None, use_cache=False, **options):
         return self.model(x, mask, use_cache=use_cache, **options)
+
+    def prepare_inputs_for_generation(self, input_ids, **inputs):
+        return inputs
 """,
 }
 
@@ -115,6 +173,7 @@ def code(tmp_path, monkeypatch):
     yield SimpleNamespace(
         modeling=modeling,
         eva=modeling.eva,
+        cache=sys.modules["remote_0f3a.eva_cache"],
         plain=modeling.eva_pt_ref,
         multibyte=sys.modules["remote_0f3a.multibyte_decoding_evabyte"],
     )
@@ -140,15 +199,19 @@ def calls(monkeypatch):
     """The name and backend of each op that the patch has called."""
     log = []
 
-    def spy(name, op):
+    def spy(module, name):
+        op = getattr(module, name)
+
         def call(*args, **kwargs):
             log.append((name, kwargs["backend"]))
             return op(*args, **kwargs)
 
-        return call
+        monkeypatch.setattr(module, name, call)
 
     for name in ("eva_attention", "eva_prep_kv", "eva_agg"):
-        monkeypatch.setattr(evabyte, name, spy(name, getattr(evabyte, name)))
+        spy(training, name)
+    for name in ("eva_attention", "eva_decode"):
+        spy(generation, name)
     return log
 
 
@@ -160,13 +223,19 @@ def snapshot(code):
 
 def operands(model, x):
     layer = model.model.layer
-    return [t.double() for t in (*x[:, None].chunk(3, 3), layer.mu, layer.phi)]
+    return [t.double() for t in (*x[:, None].chunk(3, 3), layer.adaptive_mu_k, layer.adaptive_phi)]
 
 
 def expected(model, x, doc_ids=None):
     return _reference.eva_attention(
         *operands(model, x), window_size=WINDOW, chunk_size=CHUNK, scale=SCALE, doc_ids=doc_ids
     )
+
+
+def solo(model, x):
+    """One row through a call with a cache, where the stand-in scales q and k by cos(position)."""
+    factor = torch.arange(x.shape[1], device=x.device)[:, None].cos()
+    return expected(model, torch.cat([x[..., :32] * factor, x[..., 32:]], 2))
 
 
 def assert_close(got, want):
@@ -206,24 +275,6 @@ def test_positions_mark_documents(model, x, mask, ids):
     assert_close([got], [expected(model, x, torch.tensor([ids], device=x.device))])
 
 
-def test_only_an_unpadded_cache_is_continued_and_by_one_byte(model, x):
-    def call(length, mask=None, **options):
-        options = {"position_ids": torch.arange(length)[None]} | options
-        return model(x[:, :length], mask, use_cache=True, past_key_values=cache, **options)
-
-    cache = SimpleNamespace(get_seq_length=lambda: 4)
-    with patch_evabyte(model):
-        assert_close([call(1)], [expected(model, x[:, :1])])
-        for options in ({"length": 2}, {"length": 1, "position_ids": None}):
-            with pytest.raises(ValueError, match="one byte at a time"):
-                call(**options)
-        cache.get_seq_length = lambda: 0
-        call(4, torch.tensor([[1, 1, 1, 0]]))
-        cache.get_seq_length = lambda: 4
-        with pytest.raises(ValueError, match="padded prompts"):
-            call(1)
-
-
 def test_dense_masks_are_obeyed(model, x, calls):
     masks = [torch.rand(1, 1, 20, n, device=x.device) < 0.3 for n in (WINDOW, 20 // CHUNK, 1)]
     with patch_evabyte(model, backend="torch"):
@@ -236,35 +287,101 @@ def test_dense_masks_are_obeyed(model, x, calls):
 
 
 @pytest.mark.parametrize("triton_path", [True, False])
-def test_generation_gets_real_summaries(code, x, calls, triton_path):
+@torch.no_grad()
+def test_every_step_is_eva_decode_on_a_cache_that_grows(code, x, calls, backend, triton_path):
     code.modeling.USE_TRITON_IMPL = triton_path
-    model = code.modeling.EvaByteForCausalLM().to(x.device)
-    summaries = _reference.eva_prep_kv(*operands(model, x)[1:], None, SCALE, CHUNK)
-    with patch_evabyte(model):
-        assert_close([model(x, use_cache=True)], [expected(model, x)])
-        pooled, new_tokens = model.multi_byte_generate(x, torch.ones(1, 20), max_new_tokens=5)
-    assert [name for name, _ in calls] == ["eva_prep_kv", "eva_agg", "eva_prep_kv"]
-    assert_close(model.model.layer.cached, summaries)
-    assert_close(pooled, summaries)
-    assert not pooled[0].requires_grad
-    assert new_tokens == 5
+    model, cache, outputs = code.modeling.EvaByteForCausalLM().to(x.device), None, []
+    with patch_evabyte(model, backend):
+        for piece in x.split([7, 1, 1, 10, 1], 1):
+            outputs.append(model(piece, use_cache=True, past_key_values=cache))
+            cache = model.model.cache
+    assert calls == [("eva_decode", backend)] * 5
+    assert isinstance(cache, code.cache.EvaStaticCacheForTriton)
+    assert (len(cache), cache.get_seq_length()) == (1, 20)
+    assert_close([torch.cat(outputs, 2)], [solo(model, x)])
 
 
-def test_right_padded_rows_can_be_scored(model, x):
-    with patch_evabyte(model):
-        out = model(x, torch.tensor([[1] * 17 + [0] * 3]), use_cache=True)
-    assert_close([out[:, :, :17]], [expected(model, x[:, :17])])
-
-
-@pytest.mark.parametrize("row", [[0] * 3 + [1] * 17, [1] * 16 + [0] * 3 + [1]], ids=["left", "gap"])
 @pytest.mark.parametrize("kind", [torch.bool, torch.long, torch.float32])
-def test_padded_generation_is_refused(model, x, calls, row, kind):
-    mask = torch.tensor([[1] * 20, row], dtype=kind)
+@pytest.mark.parametrize("positioned", [False, True])
+@torch.no_grad()
+def test_left_padded_rows_get_what_they_would_alone(model, x, kind, positioned):
+    rows = torch.cat([x, x.roll(5, 1)])
+    mask = (torch.arange(20) >= torch.tensor([[0], [5]])).to(x.device, kind)
+    positions, cache, outputs = (mask.long().cumsum(1) - 1).masked_fill(mask == 0, 1), None, []
     with patch_evabyte(model):
-        with pytest.raises(ValueError, match=r"padded prompts.*eva_decode"):
-            model(x.expand(2, -1, -1), mask, use_cache=True)
-        with pytest.raises(ValueError, match=r"padded prompts.*eva_decode"):
-            model.multi_byte_generate(input_ids=x, attention_mask=mask[1:])
+        for start, stop in (0, 11), (11, 12), (12, 19), (19, 20):
+            options = {"position_ids": positions[:, start:stop]} if positioned else {}
+            piece = rows[:, start:stop], mask[:, :stop]
+            outputs.append(model(*piece, True, past_key_values=cache, **options))
+            cache = model.model.cache
+    out, alone = torch.cat(outputs, 2), solo(model, x)
+    assert_close([out[:1], out[1:, :, 5:]], [alone, alone[:, :, :15]])
+
+
+@pytest.mark.parametrize("padding", [[], [0, 1, 2], [17, 18, 19], [9]], ids=str)
+def test_a_prompt_has_gradients_and_still_fills_the_cache(model, x, padding):
+    real = [t for t in range(20) if t not in padding]
+    mask = torch.tensor([[t in real for t in range(20)]], device=x.device)
+    with patch_evabyte(model):
+        got = with_gradients(model(x, mask, use_cache=True)[:, :, real], model, x)
+        step = model(x[:, :1], use_cache=True, past_key_values=model.model.cache)
+    assert_close(got, with_gradients(solo(model, x[:, real]), model, x))
+    assert_close([step], [solo(model, x[:, [*real, 0]])[:, :, -1:]])
+
+
+@torch.no_grad()
+def test_the_models_own_cache_is_taken_over_and_can_be_copied_and_reordered(code, model, x):
+    rows, stock = torch.cat([x, x.flip(1)]), code.cache.EvaStaticCacheForTriton
+    with patch_evabyte(model):
+        model(rows[:, :13], use_cache=True, past_key_values=(cache := stock()))
+        cache = pickle.loads(pickle.dumps(copy.deepcopy(cache)))
+        cache.reorder_cache(torch.tensor([1, 0]))
+        out = model(rows.flip(0)[:, 13:], use_cache=True, past_key_values=cache)
+        with pytest.raises(ValueError, match="past_key_values was filled without"):
+            model(x, use_cache=True, past_key_values=stock(4))
+    assert_close([out], [solo(model, rows.flip(0))[:, :, 13:]])
+
+
+@torch.no_grad()
+def test_multi_byte_generation_scores_trees(model, calls, backend, device):
+    prompt = torch.arange(8, device=device)[None]
+    with patch_evabyte(model, backend):
+        ids, lengths = model.multi_byte_generate(prompt, max_length=18, return_acc_lengths=True)
+    assert lengths == [3, 2, 3, 2]
+    assert calls == [("eva_decode", backend)] * 5
+    assert_close([model.runs[0][1]], [solo(model, model.table[ids])])
+
+
+@torch.no_grad()
+def test_multi_byte_generation_takes_a_left_padded_batch(model, device):
+    prompts = torch.tensor([[1, 2, 3, 4, 5, 6, 7], [0, 0, 0, 9, 8, 7, 6]], device=device)
+    with patch_evabyte(model):
+        ids, lengths = model.multi_byte_generate(prompts, prompts != 0, 12, True)
+        alone = model.multi_byte_generate(input_ids=prompts[1:, 3:], max_length=9)
+    assert lengths == [[1, 2, 3], [3, 1, 3]]
+    assert ids[1].tolist() == [0, 0, 0, *alone[0].tolist()]
+    assert ids[0].tolist() == [*model.runs[0][0][0].tolist(), 77]
+    for run, out in model.runs:
+        assert_close([out], [solo(model, model.table[run])])
+
+
+def test_generating_from_right_padding_is_refused(model, calls):
+    ids = torch.tensor([[1, 2, 3], [4, 5, 0]])
+    with patch_evabyte(model):
+        assert model.prepare_inputs_for_generation(ids, attention_mask=ids.flip(1) != 0)
+        with pytest.raises(ValueError, match="on the left"):
+            model.prepare_inputs_for_generation(ids, attention_mask=ids != 0)
+        with pytest.raises(ValueError, match="on the left"):
+            model.multi_byte_generate(ids, ids != 0)
+    assert not calls
+
+
+@pytest.mark.parametrize(
+    "mask", [torch.ones(1, 19), torch.ones(1, 1, 20, 20), torch.full((1, 20), -torch.inf)]
+)
+def test_a_bad_mask_with_a_cache_is_named(model, x, calls, mask):
+    with patch_evabyte(model), pytest.raises(ValueError, match="attention_mask"):
+        model(x, mask, use_cache=True)
     assert not calls
 
 
@@ -342,7 +459,11 @@ def test_bad_arguments(code, model):
         "eva.eva_agg_func_triton",
         "eva.eva_prep_kv_func_triton",
         "eva.EvaAttention._triton_forward",
-        "multibyte.triton_eva_prep_kv_fwd",
+        "eva.EvaAttention._multibyte_decoding_forward",
+        "eva.apply_rotary_pos_emb",
+        "multibyte.EvaStaticCacheForTriton",
+        "multibyte.generate_candidates",
+        "multibyte.MultiByteDecodingMixin.multi_byte_pred_update_cache",
         "multibyte.MultiByteDecodingMixin.multi_byte_generate",
         "modeling.USE_TRITON_IMPL",
         "modeling.MultiByteDecodingMixin",

@@ -240,6 +240,24 @@ class EvaCache:
         for x in by_row:
             x.copy_(x.index_select(0, chosen))
 
+    def _lengthened(self, max_len: int) -> "EvaCache":
+        """A copy with a larger `max_len` and no drafts. No row may have entered its last window."""
+        heads, key, value = self._sizes[:3]
+        new = EvaCache(
+            *(len(self._positions), heads, key),
+            window_size=self._window_size,
+            chunk_size=self._chunk,
+            max_len=max_len,
+            dtype=self._keys.dtype,
+            device=self._keys.device,
+            value_dim=value,
+        )
+        rows = self._keys.shape[2] - 1
+        new._keys[:, :, :rows] = self._keys[:, :, :rows]
+        new._values[:, :, :rows] = self._values[:, :, :rows]
+        new._positions.copy_(self._positions)
+        return new
+
     def _holds(self, nodes: int) -> bool:
         return len(self._drafts) > 0 and nodes <= self._drafts[0].shape[2]
 
