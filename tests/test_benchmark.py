@@ -1,5 +1,6 @@
 """The benchmark's arithmetic, and that its contenders compute the same thing."""
 
+import dataclasses
 import functools
 import pkgutil
 
@@ -16,6 +17,7 @@ from tests.benchmarks import (
     measure,
     modules,
     parallel,
+    prefill,
     schedule,
     wy,
 )
@@ -170,3 +172,14 @@ def test_a_modules_floor_and_error(name, passes):
     case = modules.CASES[name]
     assert case.passes() == passes
     assert 1e-4 < modules.worst_error(case, case.ours, case.inputs((1, 9), "cpu")) < 6e-3
+
+
+@pytest.mark.parametrize("name", ["G4", "R1", "K1"])
+def test_the_prefills_compute_the_same_output(name):
+    row, function = prefill.ROWS[name]
+    ends = {"document_ends": (5, 70)} if name == "G4" else {"batch": 2}
+    row = dataclasses.replace(row, length=70, head_size=16, **ends)
+    plain, *others = (call()[0] for call in prefill.calls(row, function, "cpu").values())
+    assert len(others) == 3
+    for out in others:
+        torch.testing.assert_close(out, plain)

@@ -18,7 +18,7 @@ from ops_common.testing._op import Op
 NAMES = [
     name
     for name in opregistry.names()
-    if {"state_indices", "v"} <= inspect.signature(opregistry.get(name)).parameters.keys()
+    if {"num_accepted_tokens", "v"} <= inspect.signature(opregistry.get(name)).parameters.keys()
 ]
 
 

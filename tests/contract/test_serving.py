@@ -15,7 +15,9 @@ from ops_common.testing._offline import CARDS, compiling_for, defects
 from ops_common.testing._op import Op
 
 NAMES = [
-    x for x in opregistry.names() if "parents" in inspect.signature(opregistry.get(x)).parameters
+    name
+    for name in opregistry.names()
+    if {"parents", "state_indices"} <= inspect.signature(opregistry.get(name)).parameters.keys()
 ]
 TREE = [-1, 0, 0, 2, -1, 3, 1]
 

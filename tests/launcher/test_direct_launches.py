@@ -115,6 +115,25 @@ def test_a_plan_launches_the_twins_as_triton_would(
     assert launches_of(op, example) == expected, "a plan calls the C launcher itself"
 
 
+def test_a_plan_serves_a_prefill_as_triton_would(cuda, launches_of):
+    op = Op("chunk_gated_delta_rule", "triton", "cpu", torch.bfloat16)
+    op.run = lambda example: op.call(**example.arguments)
+    pool, kernels = torch.zeros(30, 2, 128, 128), None
+    for length, count in (70, 3), (8193, 1), (1, 1), (5000, 20):
+        example = op.example(length=length, heads=2, key=128, value=128)
+        example = op.packed(example, *range(count), length).replace(
+            initial_state=pool,
+            state_indices=torch.arange(count),
+            checkpoint_every=128,
+            out=torch.empty_like(example.arguments["v"]),
+        )
+        with unplanned():
+            expected = launches_of(op, example)
+        assert launches_of(op, example) == expected
+        kernels = kernels or dict(cuda.modules)
+    assert cuda.modules == kernels, "no size compiles anything new"
+
+
 @triton.jit(do_not_specialize=["amount"])
 def _add(x, amount, SIZE: tl.constexpr):
     tl.store(x + tl.arange(0, SIZE), amount)

@@ -1,12 +1,13 @@
 """A delta rule's chunked op: types, autograd and context parallelism, on either backend."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ops_common._linear._torch.batch_invariant import forward_by_chunk
 from ops_common._linear.context_parallel import (
     ContextParallel,
     keep_own_starts,
@@ -48,7 +49,7 @@ from ops_common._runtime.problems import (
 from ops_common._runtime.varlen import for_kernels, own_cu_seqlens
 
 
-def _copy_or_zero(target: Tensor | None, source: Tensor | None) -> None:
+def copy_or_zero(target: Tensor | None, source: Tensor | None) -> None:
     if target is not None:
         target.zero_() if source is None else target.copy_(source)
 
@@ -97,7 +98,7 @@ class Chunked:
         self.problem, self.operands, self.heads = problem, operands, heads
         self.load_backend = functools.partial(load_backend, package, rule=rule)
         self.prefix = rule or package.removesuffix("_ops")
-        self.activated, self._saved = activated, saved
+        self.activated, self.saved = activated, saved
         self._gates = [name for name in input_names(problem) if name not in operands]
         self._compared = [name for name in problem._fields if name not in ("cu_seqlens", "scale")]
         self._name = f"{self.prefix}_delta_rule"
@@ -134,22 +135,43 @@ class Chunked:
                 *({name: getattr(p, name) for name in axes}, axes, "v"),
             )
         dtype, shard = autocast(p.v).dtype, own_shard(cp_group, p.v.shape[1])
-        operands = promote(*[getattr(p, name) for name in self.operands])
-        changes: dict[str, Any] = dict(zip(self.operands, operands, strict=True))
-        backend = choose_backend(backend, operands[0])
+        (p, backend), names = self.promoted(p, backend), names or {}
         if backend == "torch" or shard.group:
             # Otherwise the first kernel checks and copies them.
-            changes["cu_seqlens"] = own_cu_seqlens(p.cu_seqlens, p.v, shard)
-        for name in self._gates if backend == "triton" else ():
-            if (x := getattr(p, name)) is not None and x.dtype == torch.float64 and x.dim() == 4:
-                changes[name] = x.float()  # a gate for each channel is read in tiles
-        p, names = p._replace(**changes), names or {}
+            p = p._replace(cu_seqlens=own_cu_seqlens(p.cu_seqlens, p.v, shard))
         # Ranks compare this, since `activated` hides the caller's types and options.
         call = shard.group and describe({names.get(x, x): getattr(p, x) for x in self._compared})
-        if backend == "torch":
+        if backend == "torch" and not p.batch_invariant:
             p = self.activated(p)
         out, *final_state = self._forward_op(backend, *p, *shard, output_final_state, call)
         return out.to(dtype), final_state[0] if output_final_state else None
+
+    def promoted(self, p: Any, backend: str) -> tuple[Any, str]:
+        """The problem in the types that its backend takes, and that backend."""
+        operands = promote(*[getattr(p, name) for name in self.operands])
+        changes: dict[str, Any] = dict(zip(self.operands, operands, strict=True))
+        backend = choose_backend(backend, operands[0])
+        for name in self._gates if backend == "triton" else ():
+            if (x := getattr(p, name)) is not None and x.dtype == torch.float64 and x.dim() == 4:
+                changes[name] = x.float()  # a gate for each channel is read in tiles
+        return p._replace(**changes), backend
+
+    def fill(self, backend: str, call: Forward) -> None:
+        """Run a forward that has tokens."""
+        forward = self.load_backend(backend, call.p.v).forward
+        if backend == "torch" and call.p.batch_invariant:
+            forward_by_chunk(call, self.activated, forward)
+        else:
+            forward(call)
+
+    def recomputed_gradients(self, p: Any, backend: str, incoming: Sequence[Tensor]) -> Any:
+        """A backward for another operator with the same results, by running this op again."""
+        leaves = {n: x.detach().requires_grad_() for n, x in float_tensors(p).items()}
+        with torch.enable_grad(), torch.autocast(p.v.device.type, enabled=False):
+            results = self(p._replace(**leaves, batch_invariant=False), len(incoming) > 1, backend)
+        outputs = [x for x in results if x is not None]
+        grads = torch.autograd.grad(outputs, list(leaves.values()), incoming)
+        return gradients_of(p, leaves, grads)
 
     def _parse(self, args: tuple[Any, ...]) -> tuple[Any, Shard, tuple[Any, ...]]:
         """An operator's problem, shard and other arguments."""
@@ -157,7 +179,7 @@ class Chunked:
         return take(self.problem, rest), take(Shard, rest), tuple(rest)
 
     def _allocate_saved(self, backend: str, training: bool, p: Any, shard: Shard) -> list[Tensor]:
-        saved = self._saved.allocate(p, training, bool(shard.group)) if backend == "triton" else ()
+        saved = self.saved.allocate(p, training, bool(shard.group)) if backend == "triton" else ()
         return [x for x in saved if x is not None]
 
     def _allocate(self, backend: str, training: bool, *args: Any) -> list[Tensor]:
@@ -184,7 +206,7 @@ class Chunked:
 
     def _forward(self, backend: str, training: bool, *args: Any) -> list[Tensor]:
         p, shard, (output_final_state, _) = self._parse(args)
-        module = self.load_backend(backend, p.v)
+        self.load_backend(backend, p.v)  # it refuses a backend that cannot run, even with no tokens
         out, *rest = outputs = self._allocate(backend, training, *args)
         final_state = rest.pop(0) if output_final_state else None
         if training and p.initial_state is not None:
@@ -192,12 +214,14 @@ class Chunked:
         if has_tokens(p.v, p.cu_seqlens):
             saved = rest if training else self._allocate_saved(backend, False, p, shard)
             p, cp = _within_shard(shard, p)
-            module.forward(Forward(p, self._saved(*saved) if saved else None, cp, out, final_state))
+            self.fill(
+                backend, Forward(p, self.saved(*saved) if saved else None, cp, out, final_state)
+            )
             if cp and final_state is not None:
                 share_final(cp, final_state)
         else:
             out.zero_()
-            _copy_or_zero(final_state, p.initial_state)
+            copy_or_zero(final_state, p.initial_state)
         return outputs
 
     def _save(self, ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
@@ -208,12 +232,15 @@ class Chunked:
         if p.initial_state is not None:
             p = p._replace(initial_state=saved.pop(0))
         if saved and p.cu_seqlens is not None and not ctx.shard.group:
-            p = p._replace(cu_seqlens=self._saved(*saved).cu_seqlens)
+            p = p._replace(cu_seqlens=self.saved(*saved).cu_seqlens)
         save_problem(ctx, p, *saved)
         return results
 
-    def _gradients(self, ctx: Any, d_out: Tensor, d_final_state: Tensor | None = None) -> Any:
+    def _gradients(self, ctx: Any, *incoming: Tensor) -> Any:
         p, saved = saved_problem(ctx)
+        if ctx.backend == "torch" and p.batch_invariant:
+            return self.recomputed_gradients(p, ctx.backend, incoming)  # `p` is not yet activated
+        d_out, d_final_state = incoming if len(incoming) > 1 else (*incoming, None)
         grads = self._backward_op(ctx.backend, *p, *ctx.shard, saved, d_out, d_final_state)
         return gradients_of(p, float_tensors(p), grads)
 
@@ -233,12 +260,12 @@ class Chunked:
             if cp and d_final_state is not None:
                 d_final_state = d_final_state.new_empty(d_final_state.shape).copy_(d_final_state)
                 sum_over_ranks(cp, d_final_state)
-            saved = self._saved(*saved) if saved else None
+            saved = self.saved(*saved) if saved else None
             module.backward(Backward(p, saved, cp, d_out, d_final_state, grads))
             if cp and grads.initial_state is not None:
                 keep_own_starts(cp, grads.initial_state)
         else:
             for x in outputs:
                 x.zero_()
-            _copy_or_zero(grads.initial_state, d_final_state)
+            copy_or_zero(grads.initial_state, d_final_state)
         return outputs

@@ -14,37 +14,34 @@ from torch import Tensor
 from ops_common._linear._torch.fused_recurrent import run_in_torch
 from ops_common._linear.chunk import Chunked
 from ops_common._linear.pools import (
+    NO_GRADIENT,
     NO_POOL,
     PoolIndices,
-    Requests,
+    check_slots,
     check_states,
+    mark_updated,
+    updatable,
     with_local,
     with_pool_axes,
 )
 from ops_common._linear.problem import state_shape, tensor_axes
-from ops_common._runtime.aliasing import guard_aliases
 from ops_common._runtime.backends import choose_backend, either_backend
-from ops_common._runtime.checks import check_flag
+from ops_common._runtime.checks import FLOAT, check_flag, check_shape, check_type
 from ops_common._runtime.custom_op import define_differentiable, define_update
 from ops_common._runtime.dispatch import is_plain, needs_gradient
 from ops_common._runtime.dtensor import any_dtensor, on_local_shards
 from ops_common._runtime.dtypes import accumulator, autocast, autocast_type, common_type
-from ops_common._runtime.plans import opaque, planned
+from ops_common._runtime.out import check_out, copy_out, is_direct
+from ops_common._runtime.plans import planned
 from ops_common._runtime.problems import (
-    float_tensors,
-    gradients_of,
     save_problem,
     saved_problem,
     schema,
     take,
 )
-from ops_common._runtime.varlen import checked_cu_seqlens
+from ops_common._runtime.varlen import host_checked
 
 Results = tuple[Tensor, Tensor | None]
-
-NO_GRADIENT = "there are no gradients with state_indices, since the pool is updated in place"
-
-mark_updated = opaque(torch.autograd.graph.increment_version)
 
 
 class FusedRecurrent:
@@ -83,22 +80,31 @@ class FusedRecurrent:
         options: Any,
         output_final_state: Any,
         backend: Any,
+        out: Any,
     ) -> Results:
         """`tensors` are the problem's, in its order. `options` is a named tuple."""
         everything = *indices, *tensors
-        if is_plain(everything) and not needs_gradient(everything):
+        if out is None:
+            direct = is_plain(everything) and not needs_gradient(everything)
+        else:
+            v = tensors[self._problem._fields.index("v")]
+            check_type("v", v, FLOAT)
+            check_shape("v", v, "B, T, H, V", [None] * 4)
+            check_out(out, v, everything)
+            direct = is_direct(out, everything)
+        if direct:
             settings = autocast_type(tensors[0]), output_final_state, backend
             try:
-                results = self._from_plan(settings, options, *everything)
+                results = self._from_plan(settings, options, out, *everything)
             except TypeError:
                 results = None  # a bad argument, which the checks below name
             if results is not None:
                 return results
 
         p, backend = self._checked(tensors, indices, backend, options)
-        return self._dispatch(
-            p, indices, check_flag("output_final_state", output_final_state), backend
-        )
+        output_final_state = check_flag("output_final_state", output_final_state)
+        result, state = self._dispatch(p, indices, output_final_state, backend)
+        return result if out is None else copy_out(out, result), state
 
     def _dispatch(
         self, p: Any, indices: PoolIndices, output_final_state: bool, backend: str
@@ -116,11 +122,7 @@ class FusedRecurrent:
         if indices.state_indices is None:
             out, *final_state = self._operator(backend, output_final_state, *p)
             return out, final_state[0] if output_final_state else None
-        if needs_gradient([pool := p.initial_state]):
-            raise ValueError(
-                f"initial_state must not require a gradient, got one that does: {NO_GRADIENT}"
-            )
-        guard_aliases(pool)
+        pool = updatable(p.initial_state)
         return self._pool_operator(backend, pool, *indices, *p._replace(initial_state=None)), pool
 
     def _operands(self, p: Any) -> list[Tensor]:
@@ -135,7 +137,7 @@ class FusedRecurrent:
         return p, choose_backend(backend, wide[0] if wide else p.v)
 
     def _check_and_launch(
-        self, settings: tuple[Any, ...], options: Any, *everything: Any
+        self, settings: tuple[Any, ...], options: Any, given: Tensor | None, *everything: Any
     ) -> Results | None:
         """None, with nothing done, unless the kernel can take the tensors as they are."""
         cast, output_final_state, backend = settings
@@ -147,13 +149,17 @@ class FusedRecurrent:
         host_checks = any(x is not None and x.is_cpu for x in (p.cu_seqlens, indices.state_indices))
         if backend != "triton" or not uncast or host_checks:
             return None
-        out, *final_state = self._step(backend, output_final_state, *indices, *p)
+        out, *final_state = self._step(backend, output_final_state, given, *indices, *p)
+        if given is not None:
+            mark_updated(given)
         if indices.state_indices is not None:
             return out, p.initial_state
         return out, final_state[0] if output_final_state else None
 
-    def _allocate(self, p: Any, output_final_state: bool) -> list[Tensor]:
-        outputs = [p.v.new_empty(p.v.shape)]
+    def _allocate(
+        self, p: Any, output_final_state: bool, out: Tensor | None = None
+    ) -> list[Tensor]:
+        outputs = [p.v.new_empty(p.v.shape) if out is None else out]
         if output_final_state:
             shape = state_shape(p.k, p.v, p.cu_seqlens, p.state_v_first)
             outputs.append(p.v.new_empty(shape, dtype=accumulator(common_type(*self._operands(p)))))
@@ -163,25 +169,23 @@ class FusedRecurrent:
         self, backend: str, p: Any, output_final_state: bool, indices: PoolIndices
     ) -> list[Tensor]:
         """Check the values that the host can read, and take the step."""
-        length = lengths = p.v.shape[1]
-        if p.cu_seqlens is not None and (p.cu_seqlens.is_cpu or backend == "torch"):
-            cu_seqlens = checked_cu_seqlens(p.cu_seqlens, length, p.v.device).clamp(0, length)
-            p, lengths = p._replace(cu_seqlens=cu_seqlens), cu_seqlens.diff()
-        if indices.state_indices is not None and indices.state_indices.is_cpu:
-            Requests(p.initial_state.shape[0], indices, lengths).check()
-        return self._fill(backend, output_final_state, *indices, *p)
+        p = p._replace(cu_seqlens=host_checked(p.cu_seqlens, p.v, backend))
+        check_slots(p.initial_state, indices, p.v, p.cu_seqlens)
+        return self._fill(backend, output_final_state, None, *indices, *p)
 
     def _run_with_pool(self, backend: str, pool: Tensor, *args: Any) -> Tensor:
         rest = iter(args)
         indices, p = take(PoolIndices, rest), take(self._problem, rest)
         return self._run(backend, p._replace(initial_state=pool), False, indices)[0]
 
-    def _step(self, backend: str, output_final_state: bool, *args: Any) -> list[Tensor]:
+    def _step(
+        self, backend: str, output_final_state: bool, given: Tensor | None, *args: Any
+    ) -> list[Tensor]:
         rest = iter(args)
         indices, p = take(PoolIndices, rest), take(self._problem, rest)
         module = self._chunked.load_backend(backend, p.v)
         pooled = indices.state_indices is not None
-        out, *others = outputs = self._allocate(p, output_final_state and not pooled)
+        out, *others = outputs = self._allocate(p, output_final_state and not pooled, given)
         final_state = others[0] if others else None
         if backend == "triton":
             module.step(p, out, final_state, indices)
@@ -207,9 +211,4 @@ class FusedRecurrent:
 
     def _gradients(self, ctx: Any, *incoming: Tensor) -> list[Tensor | None]:
         p, _ = saved_problem(ctx)
-        leaves = {n: x.detach().requires_grad_() for n, x in float_tensors(p).items()}
-        with torch.enable_grad(), torch.autocast(p.v.device.type, enabled=False):
-            results = self._chunked(p._replace(**leaves), len(incoming) > 1, ctx.backend)
-        outputs = [x for x in results if x is not None]
-        grads = torch.autograd.grad(outputs, list(leaves.values()), incoming)
-        return [None, *gradients_of(p, leaves, grads)]
+        return [None, *self._chunked.recomputed_gradients(p, ctx.backend, incoming)]

@@ -16,7 +16,14 @@ import torch
 from torch import Tensor
 
 from ops_common._linear.problem import check_sequences, state_shape
+from ops_common._runtime.aliasing import guard_aliases, is_expanded
 from ops_common._runtime.checks import FLOAT, IDS, OFFSETS, check_integer, check_shape, check_type
+from ops_common._runtime.dispatch import needs_gradient
+from ops_common._runtime.plans import opaque
+
+NO_GRADIENT = "there are no gradients with state_indices, since the pool is updated in place"
+
+mark_updated = opaque(torch.autograd.graph.increment_version)
 
 
 class PoolIndices(NamedTuple):
@@ -45,6 +52,16 @@ def pool_indices(
         # Negative indices are padding anyway.
         pad_slot_id = None if pad_slot_id < 0 or state_indices is None else pad_slot_id
     return PoolIndices(state_indices, num_accepted_tokens, has_initial_state, parents, pad_slot_id)
+
+
+def updatable(pool: Tensor) -> Tensor:
+    """The pool, once it is known to be safe to update."""
+    if needs_gradient([pool]):
+        raise ValueError(
+            f"initial_state must not require a gradient, got one that does: {NO_GRADIENT}"
+        )
+    guard_aliases(pool)
+    return pool
 
 
 def with_pool_axes(axes: dict[str, str], indices: PoolIndices) -> dict[str, str]:
@@ -93,11 +110,6 @@ def check_indices(indices: PoolIndices, rows: Tensor, cu_seqlens: Tensor | None)
             check_shape(name, x, layout, given[:axes])
 
 
-def is_expanded(x: Tensor) -> bool:
-    """Whether several of its elements are one in memory, so that it cannot be updated in place."""
-    return any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True))
-
-
 def check_pool(pool: Any, device: torch.device, layout: str, sizes: list[Any]) -> None:
     """`layout` and `sizes` are those of one slot."""
     if pool is None:
@@ -128,6 +140,17 @@ def _shares_a_slot(slots: Tensor) -> Tensor:
     owners = places // slots.shape[1]
     first, last = (torch.searchsorted(ordered, slots, right=right) for right in (False, True))
     return ((owners[first] != owners[last - 1]) & (slots >= 0)).any(1)
+
+
+def sequence_lengths(rows: Tensor, cu_seqlens: Tensor | None) -> Any:
+    """For `rows [B, T, …]`: one number for a plain batch, and otherwise `[N]`."""
+    return rows.shape[1] if cu_seqlens is None else cu_seqlens.diff()
+
+
+def check_slots(pool: Any, indices: PoolIndices, rows: Tensor, cu_seqlens: Tensor | None) -> None:
+    """Raise for a faulty sequence, if the indices are on the CPU."""
+    if indices.state_indices is not None and indices.state_indices.is_cpu:
+        Requests(pool.shape[0], indices, sequence_lengths(rows, cu_seqlens)).check()
 
 
 class Requests:
@@ -171,6 +194,16 @@ class Requests:
             if found := (broken & self.faulty).nonzero()[:, 0].tolist():
                 rows = (f"sequence {n} with slots {self.slots[n].tolist()}" for n in found[:2])
                 raise ValueError(f"{rule}, got otherwise for {' and '.join(rows)}")
+
+    def fill_idle(self, x: Tensor, owner: Tensor, used: Tensor) -> Tensor:
+        """`x`, with zeros where its `owner` is padding and NaN where that is faulty.
+
+        `owner` and `used` have the first axes of `x`. What is not `used` belongs to no sequence.
+        """
+        rest = [1] * (x.dim() - owner.dim())
+        x = x.masked_fill(~self.live[owner].view(*owner.shape, *rest), 0)
+        faulty = self.faulty[owner] & used
+        return x.masked_fill(faulty.view(*faulty.shape, *rest), torch.nan)
 
     def read(self, pool: Tensor) -> Tensor:
         states = pool[self.start.clamp(0, pool.shape[0] - 1)]

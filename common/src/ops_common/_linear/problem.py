@@ -1,8 +1,8 @@
 """What a delta rule's problem must hold, and the calls that its backends get.
 
 A problem is a named tuple. It starts with the rule's *inputs*, which include `q`, `k` and `v` as
-`[B, T, H, …]`. Then come `initial_state` and `cu_seqlens`, and then settings, which include `scale`
-and `state_v_first`.
+`[B, T, H, …]`. Then come `initial_state` and `cu_seqlens`, and then settings, which include
+`scale`, `state_v_first` and `batch_invariant`.
 """
 
 import functools
@@ -16,8 +16,15 @@ from ops_common._runtime.problems import tensor_names
 from ops_common._runtime.varlen import check_cu_seqlens
 
 
+class Checkpoints(NamedTuple):
+    """The state after each whole `every` tokens of each sequence, in order. Other rows are zero."""
+
+    states: Tensor
+    every: int
+
+
 class Forward(NamedTuple):
-    """The argument of a backend's `forward`, which fills the last two."""
+    """The argument of a backend's `forward`, which fills `out`, `final_state` and `checkpoints`."""
 
     p: Any
     saved: Any
@@ -25,6 +32,9 @@ class Forward(NamedTuple):
     cp: ContextParallel | None
     out: Tensor
     final_state: Tensor | None
+    checkpoints: Checkpoints | None = None
+    indices: Any = None
+    """The `PoolIndices`, if both states are one pool. Only the Triton backend takes a pool."""
 
 
 class Backward(NamedTuple):

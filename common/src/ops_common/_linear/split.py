@@ -19,6 +19,8 @@ from torch import Tensor
 
 from ops_common._runtime.sizes import cdiv, padded
 
+# Every chunk size divides this one.
+LARGEST_CHUNK = 64
 # Below these lengths, in tokens, the extra launches cost more than splitting saves.
 SHORTEST_SPAN = 1024
 LONGEST_UNSPLIT = 4096
@@ -108,15 +110,23 @@ class ScanShape(NamedTuple):
     chunk: int
     device: torch.device
     sharded: bool
+    batch_invariant: bool = False
+    """Nothing is split then, since split points depend on the batch and change the rounding."""
 
     @property
     def splittable(self) -> bool:
         """Whether some length would be split. Such a call compiles both passes at any length."""
+        if self.batch_invariant:
+            return False
         return self.sharded or most_segments(self.batch, self.programs, self.device) > 1
 
     @property
     def split(self) -> Split:
-        return choose_split(*self)
+        if self.batch_invariant:
+            return Split(span=SHORTEST_SPAN, max_unsplit=self.length, splits=0)
+        return choose_split(
+            self.batch, self.length, self.programs, self.chunk, self.device, self.sharded
+        )
 
     def slots(self, cu_seqlens: Tensor | None) -> int:
         packed = None if cu_seqlens is None else cu_seqlens.shape[0] - 1

@@ -5,19 +5,18 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ops_common._linear.fused_recurrent import NO_GRADIENT
 from ops_common._linear.pools import (
     PoolIndices,
     check_indices,
     check_pool,
     pool_indices,
+    updatable,
     with_local,
     with_pool_axes,
 )
 from ops_common._modules._problems import Convolution
 from ops_common._modules.conv_operator import convolve, convolve_with_pool
 from ops_common._modules.halo import convolve_shard
-from ops_common._runtime.aliasing import guard_aliases
 from ops_common._runtime.backends import Backend, choose_backend
 from ops_common._runtime.checks import (
     FLOAT,
@@ -27,7 +26,6 @@ from ops_common._runtime.checks import (
     check_type,
     refuse_option,
 )
-from ops_common._runtime.dispatch import needs_gradient
 from ops_common._runtime.distributed import Group, failing_together, own_shard
 from ops_common._runtime.dtensor import any_dtensor, on_local_shards
 from ops_common._runtime.dtypes import autocast
@@ -92,12 +90,9 @@ def _run(
     if indices.state_indices is not None and (pool := p.initial_state) is not None:
         if shard.group:
             raise ValueError("state_indices cannot be used with cp_group, got both")
-        if needs_gradient([pool]):
-            raise ValueError(
-                f"initial_state must not require a gradient, got one that does: {NO_GRADIENT}"
-            )
-        guard_aliases(pool)
-        return convolve_with_pool(backend, pool, *p._replace(initial_state=None), *indices), pool
+        return convolve_with_pool(
+            backend, updatable(pool), *p._replace(initial_state=None), *indices
+        ), pool
     if shard.group:
         y, *final_state = convolve_shard(backend, p, output_final_state, shard)
     else:

@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ops_common._linear.fused_recurrent import NO_GRADIENT, mark_updated
-from ops_common._linear.pools import NO_POOL, PoolIndices, Requests
+from ops_common._linear.pools import NO_GRADIENT, NO_POOL, PoolIndices, check_slots, mark_updated
 from ops_common._modules._problems import Convolution
 from ops_common._runtime.backends import either_backend, load_backend
 from ops_common._runtime.custom_op import define, define_differentiable, define_update, has_tokens
@@ -17,7 +16,7 @@ from ops_common._runtime.problems import (
     schema,
     take,
 )
-from ops_common._runtime.varlen import checked_cu_seqlens
+from ops_common._runtime.varlen import host_checked
 
 PACKAGE = "ops_common._modules"
 
@@ -28,12 +27,7 @@ def _parse(args: tuple[Any, ...]) -> tuple[Convolution, tuple[Any, ...]]:
 
 
 def _with_checked_offsets(backend: str, p: Convolution) -> Convolution:
-    """The Triton kernel checks those on a GPU itself."""
-    if p.cu_seqlens is None or (backend == "triton" and not p.cu_seqlens.is_cpu):
-        return p
-    length = p.x.shape[1]
-    cu_seqlens = checked_cu_seqlens(p.cu_seqlens, length, p.x.device)
-    return p._replace(cu_seqlens=cu_seqlens.clamp(0, length))
+    return p._replace(cu_seqlens=host_checked(p.cu_seqlens, p.x, backend))
 
 
 def _allocate(backend: str, training: bool, *args: Any) -> list[Tensor]:
@@ -131,9 +125,7 @@ def _fill_with_pool(backend: str, *args: Any) -> Tensor:
 def _run_with_pool(backend: str, pool: Tensor, *args: Any) -> Tensor:
     p, rest = _parse(args)
     p, indices = _with_checked_offsets(backend, p._replace(initial_state=pool)), PoolIndices(*rest)
-    if indices.state_indices is not None and indices.state_indices.is_cpu:
-        lengths = p.x.shape[1] if p.cu_seqlens is None else p.cu_seqlens.diff()
-        Requests(pool.shape[0], indices, lengths).check()
+    check_slots(pool, indices, p.x, p.cu_seqlens)
     return _fill_with_pool(backend, *p, *indices)
 
 

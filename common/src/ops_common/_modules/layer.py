@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ops_common._linear.pools import is_expanded
+from ops_common._runtime.aliasing import is_expanded
 from ops_common._runtime.checks import (
     FLOAT,
     IDS,

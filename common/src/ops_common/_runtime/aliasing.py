@@ -1,14 +1,19 @@
-"""Guards that `torch.compile` lacks, for an updated tensor that shares memory with other inputs.
+"""Tensors that are updated in place, and share memory with other inputs or with themselves.
 
-PyTorch passes such inputs to the compiled graph as one base, and rebuilds each from it at the
-offset that it had when it was traced. Nothing checks that offset, so a function compiled for
-`pool[:, 0]` and `pool[:, 1]` would update those again when given two other slices.
+`torch.compile` passes inputs that share memory to its graph as one base, and rebuilds each from it
+at the offset that it had when it was traced. Nothing checks that offset, so without our guards a
+function compiled for `pool[:, 0]` and `pool[:, 1]` would update those when given two other slices.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def is_expanded(x: Tensor) -> bool:
+    """Whether several of its elements are one in memory, so that it cannot be updated in place."""
+    return any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
 def _at_compile_time(context: Any) -> None:

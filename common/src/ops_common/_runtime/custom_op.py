@@ -116,30 +116,31 @@ _refuse = define(
 
 class _Refused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, reason: str, run: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, reason: str, run: Callable[[], Any], *inputs: Tensor) -> Any:
         ctx.reason = reason
         ctx.save_for_backward(*inputs)
         return run()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *_refuse(grad, list(ctx.saved_tensors), ctx.reason)
 
 
 def define_update(
     name: str,
     parameters: str,
-    run: Callable[..., Tensor],
-    allocate: Callable[..., Tensor],
+    run: Callable[..., Any],
+    allocate: Callable[..., Any],
     reason: str,
-) -> Callable[..., Tensor]:
-    """An operator with one result, which updates the arguments that `parameters` marks.
+    results: str = "Tensor",
+) -> Callable[..., Any]:
+    """An operator that updates the arguments that `parameters` marks.
 
     Its backward raises for this `reason`, rather than leave the inputs silently untrained.
     """
-    operator = _register(name, f"({parameters}) -> Tensor", run, allocate)
+    operator = _register(name, f"({parameters}) -> {results}", run, allocate)
 
-    def autograd(*args: Any) -> Tensor:
+    def autograd(*args: Any) -> Any:
         refuse_forward_mode(args)
         if wanting := [x for x in args if needs_gradient([x])]:
             return _Refused.apply(reason, lambda: _below_autograd(operator, args), *wanting)

@@ -58,6 +58,13 @@ def for_kernels(cu_seqlens: Tensor | None, length: int, device: torch.device) ->
     return checked_cu_seqlens(cu_seqlens, length, device)
 
 
+def host_checked(cu_seqlens: Tensor | None, rows: Tensor, backend: str) -> Tensor | None:
+    """`cu_seqlens` for `rows [B, T, …]`, checked unless a Triton kernel will do that on the GPU."""
+    if cu_seqlens is None or (backend == "triton" and not cu_seqlens.is_cpu):
+        return cu_seqlens
+    return checked_cu_seqlens(cu_seqlens, rows.shape[1], rows.device).clamp(0, rows.shape[1])
+
+
 def _allocate_offsets(cu_seqlens: Tensor, rows: Tensor, *shard: Any) -> list[Tensor]:
     return [rows.new_empty(cu_seqlens.shape, dtype=torch.int32)]
 

@@ -26,6 +26,7 @@ class DeltaRule(NamedTuple):
     decay: str
     """The form of `w`: see `chunk_rwkv7`."""
     state_v_first: bool
+    batch_invariant: bool = False
 
 
 class Saved(NamedTuple):
@@ -81,6 +82,7 @@ class Kda(NamedTuple):
     use_beta_sigmoid_in_kernel: bool
     allow_neg_eigval: bool
     state_v_first: bool
+    batch_invariant: bool = False
 
     @property
     def sigmoid_factor(self) -> int:

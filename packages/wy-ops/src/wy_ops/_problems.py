@@ -29,6 +29,7 @@ class DeltaRule(NamedTuple):
     use_beta_sigmoid_in_kernel: bool
     allow_neg_eigval: bool
     state_v_first: bool
+    batch_invariant: bool = False
 
     @property
     def sigmoid_factor(self) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ops_common._kernels.operands import aligned, operand, packed_operand, staged
 from ops_common._linear._kernels.chunks import fill_chunk_table, find_chunks
 from ops_common._linear._kernels.context_parallel import exchange
+from ops_common._linear._kernels.prefill import Prefill, PrefillKernels
 from ops_common._linear._kernels.segments import SplitPoints
 from ops_common._linear._kernels.state_io import StateIO, state_operand, values_first
 from ops_common._linear.batch_split import batch_part, batch_parts, scratch_like
@@ -31,14 +32,16 @@ def contiguous(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
-def _readable(p: Any) -> Any:
+def _readable(p: Any, pooled: bool = False) -> Any:
     """The problem with its tensors laid out for the kernels. Usually nothing is copied."""
     tensors = {
         name: aligned(x) if x.dim() == 4 else x.contiguous()
         for name, x in inputs(p).items()
         if x is not None
     }
-    return p._replace(**tensors, initial_state=contiguous(p.initial_state))
+    return p._replace(
+        **tensors, initial_state=p.initial_state if pooled else contiguous(p.initial_state)
+    )
 
 
 class Scan(NamedTuple):
@@ -59,6 +62,7 @@ class Scan(NamedTuple):
     """Each chunk's incoming state, for the gradient kernels."""
     updates: Tensor | None = None
     """Each token's update U, likewise."""
+    prefill: Prefill = Prefill()
 
     @property
     def first_pass(self) -> bool:
@@ -81,7 +85,9 @@ class Call:
         self.q, self.k, self.v = by_head(p.q, p.k, p.v)
         self.batch, length = p.v.shape[:2]
         self.heads, self.key, self.value = int(p.v.shape[2]), int(p.k.shape[3]), int(p.v.shape[3])
-        shape = scan_shape(p.k, p.v, sharded=cp is not None)
+        shape = scan_shape(p.k, p.v, sharded=cp is not None)._replace(
+            batch_invariant=p.batch_invariant
+        )
         self.chunks = find_chunks(self.batch, length, shape.chunk, saved)
         self.splits = SplitPoints(self.chunks, shape.split, cp.global_cu_seqlens if cp else None)
         self._splittable = shape.splittable
@@ -94,11 +100,17 @@ class Call:
     @contextlib.contextmanager
     def forward(cls: type[_Call], call: Forward) -> Iterator[tuple[_Call, Scan]]:
         """The call, and the scan that writes its output. The body launches the rule's kernels."""
-        x = cls(_readable(call.p), call.saved, call.cp)
+        x = cls(_readable(call.p, pooled=call.indices is not None), call.saved, call.cp)
         fill_chunk_table(x.p.cu_seqlens, x.saved, x.chunks.length, x.chunks.size)
         with staged(call.out) as buffers:
             (out,), h_out = by_head(*buffers), values_first(call.final_state, x.p.state_v_first)
-            yield x, x.forward_scan._replace(h_out=h_out, out=out)
+            scan = x.forward_scan._replace(h_out=h_out, out=out)
+            if call.indices is None and call.checkpoints is None:
+                yield x, scan
+            else:
+                prefill = PrefillKernels(call, x.chunks)
+                yield x, scan._replace(prefill=prefill.scan)
+                prefill.finish(buffers[0], x.splits if x._splittable else None)
             x.chunks.clear_tail(out)
 
     @property
@@ -128,12 +140,17 @@ class Call:
             h_split=split_operand(scan.h_split),
             h_out=state_operand(scan.h_out),
             transitions=split_operand(self.saved.transitions) if scan.finds_transitions else None,
+            pool_slots=scan.prefill.pool_slots,
+            checkpoints=state_operand(scan.prefill.checkpoints),
+            checkpoint_rows=scan.prefill.checkpoint_rows,
+            interval=scan.prefill.interval,
         )
 
     def scan_segments(self: _Call, launch: Callable[[_Call, Scan], None], scan: Scan) -> None:
         """The three steps of `segments`. Other ranks' states come in between the first two."""
         if self._splittable:
-            launch(self, Scan(scan.values, scan.h_in, scan.h_split, scan.reverse))
+            pool = Prefill(scan.prefill.pool_slots)
+            launch(self, Scan(scan.values, scan.h_in, scan.h_split, scan.reverse, prefill=pool))
         if self._cp is not None:
             exchange(self._cp, self.splits, scan.h_split, self.saved.transitions, scan.reverse)
         if self._splittable:

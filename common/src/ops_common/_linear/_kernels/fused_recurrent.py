@@ -26,6 +26,7 @@ from ops_common._linear._kernels.pools import (
     strided,
 )
 from ops_common._linear._kernels.state_io import (
+    far_apart,
     load_state,
     state_operand,
     store_state,
@@ -95,14 +96,6 @@ def _span(cu_seqlens: Value, sequence: tl.tensor, sequences: tl.tensor, length: 
 
 
 @triton.jit
-def _far_apart(states: Value) -> Value:
-    """A `state_operand` whose rows and columns may lie more than 2^31 elements apart."""
-    base, per_sequence, per_head, per_row, per_column, height, width = states
-    per_row, per_column = tl.cast(per_row, tl.int64), tl.cast(per_column, tl.int64)
-    return base, per_sequence, per_head, per_row, per_column, height, width
-
-
-@triton.jit
 def _replay(
     state: tl.tensor,
     opened: Value,
@@ -169,7 +162,7 @@ def _fused_recurrent(
         if h_in is None:
             state = tl.zeros([ROWS, K], tl.float32)
         else:
-            state = load_state(_far_apart(h_in), source, head, row, ROWS, K)
+            state = load_state(far_apart(h_in), source, head, row, ROWS, K)
         if requests.has_initial_state is not None:
             state = tl.where(resumes(requests, sequence, live), state, 0.0)
         root = state
@@ -200,9 +193,9 @@ def _fused_recurrent(
             if EVERY_TOKEN:
                 target = slot_at(requests, sequence, token - start, live)
                 if target >= 0:
-                    store_state(_far_apart(h_out), target, head, row, state)
+                    store_state(far_apart(h_out), target, head, row, state)
         if h_out is not None and not EVERY_TOKEN:
-            store_state(_far_apart(h_out), source, head, row, state)
+            store_state(far_apart(h_out), source, head, row, state)
     else:
         for token in range(start, stop):
             tl.store(out + token * per_token, filler, mask=inside)

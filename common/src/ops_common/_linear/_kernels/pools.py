@@ -169,13 +169,14 @@ def open_request(
     stop: tl.tensor,
     slots: tl.tensor,
     depth: tl.tensor,
+    BLOCK: tl.constexpr = _BLOCK,
 ) -> Value:
     """The slot that a sequence starts from, whether it runs, and its output if it does not."""
     source, live, filler = sequence, sequence < sequences, 0.0
     if requests.state_indices is not None:
         # This comes first, so that its loads overlap with the load of the sequence's own slot.
         if requests.shared is None:
-            clash = _shares_a_slot(requests, sequence, sequences, depth, _BLOCK)
+            clash = _shares_a_slot(requests, sequence, sequences, depth, BLOCK)
         else:
             clash = tl.load(requests.shared + sequence, mask=live, other=0) != 0
         source, faulty = _request(requests, sequence, live, stop - start, slots, depth)
@@ -185,12 +186,16 @@ def open_request(
     return source, live, filler
 
 
-def request_arguments(p: Any, indices: PoolIndices, sequences: int) -> dict[str, Any]:
-    """What a kernel needs for `open_request`. With many sequences, this launches their check."""
-    state_indices, pad = indices.state_indices, indices.pad_slot_id
+def requests_operand(cu_seqlens: Tensor | None, indices: PoolIndices) -> Requests:
+    pad = indices.pad_slot_id
     tensors = {name: strided(x) for name, x in indices._asdict().items() if name != "pad_slot_id"}
     encoded = None if pad is None else 16 * pad + _LARGE.value
-    requests = Requests(strided(p.cu_seqlens), **tensors, pad_slot_id=encoded, shared=None)
+    return Requests(strided(cu_seqlens), **tensors, pad_slot_id=encoded, shared=None)
+
+
+def request_arguments(p: Any, indices: PoolIndices, sequences: int) -> dict[str, Any]:
+    """What a kernel needs for `open_request`. With many sequences, this launches their check."""
+    state_indices, requests = indices.state_indices, requests_operand(p.cu_seqlens, indices)
     every_token = state_indices is not None and state_indices.dim() == 2
     depth = state_indices.shape[1] if state_indices is not None and every_token else 1
     if state_indices is not None and sequences > _FEW:

@@ -32,6 +32,29 @@ class StateIO(NamedTuple):
     h_split: Value
     h_out: Value
     transitions: Value
+    pool_slots: Value
+    """`Prefill` in `prefill` describes the last four."""
+    checkpoints: Value
+    checkpoint_rows: Value
+    interval: Value
+
+
+@triton.jit
+def far_apart(states: Value) -> Value:
+    """A `state_operand` whose rows and columns may lie more than 2^31 elements apart."""
+    base, per_sequence, per_head, per_row, per_column, height, width = states
+    per_row, per_column = tl.cast(per_row, tl.int64), tl.cast(per_column, tl.int64)
+    return base, per_sequence, per_head, per_row, per_column, height, width
+
+
+@triton.jit
+def slot_to_read(state_io: StateIO, segment: Segment) -> tl.tensor:
+    return tl.load(state_io.pool_slots + 2 * segment.sequence)
+
+
+@triton.jit
+def slot_to_write(state_io: StateIO, segment: Segment) -> tl.tensor:
+    return tl.load(state_io.pool_slots + 2 * segment.sequence + 1)
 
 
 @triton.jit
@@ -114,7 +137,12 @@ def first_state(
     REVERSE: tl.constexpr,
 ) -> tl.tensor:
     if (segment.later if REVERSE else segment.earlier) == 0:
-        state = load_state(state_io.h_in, segment.sequence, block.head, block.row, VALUES, K)
+        if state_io.pool_slots is None:
+            state = load_state(state_io.h_in, segment.sequence, block.head, block.row, VALUES, K)
+        else:
+            state, slot = tl.zeros([VALUES, K], tl.float32), slot_to_read(state_io, segment)
+            if slot >= 0:
+                state = load_state(far_apart(state_io.h_in), slot, block.head, block.row, VALUES, K)
     elif FIRST_PASS and REVERSE:
         state = tl.zeros([VALUES, K], tl.float32)
     elif FIRST_PASS:
@@ -129,6 +157,51 @@ def first_state(
 
 
 @triton.jit
+def interval_count(state_io: StateIO, before: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    """How many intervals between checkpoints a segment's steps fall into.
+
+    `before` counts the sequence's chunks in earlier segments. A plain scan has a pipelined loop for
+    each interval, since storing a state inside that loop would take more shared memory.
+    """
+    if state_io.checkpoints is None:
+        return 1
+    else:
+        return tl.cdiv(before % state_io.interval + steps, state_io.interval)
+
+
+@triton.jit
+def interval_steps(
+    state_io: StateIO, index: tl.tensor, before: tl.tensor, steps: tl.tensor
+) -> Value:
+    """An interval's first step and end."""
+    if state_io.checkpoints is None:
+        return 0, steps
+    else:
+        first = index * state_io.interval - before % state_io.interval
+        return tl.maximum(first, 0), tl.minimum(first + state_io.interval, steps)
+
+
+@triton.jit
+def keep_checkpoint(state: tl.tensor, state_io: StateIO, block: Block, slot: tl.tensor) -> None:
+    """Store the state that leaves the chunk in this slot, if it is a checkpoint."""
+    if state_io.checkpoints is not None:
+        index = tl.load(state_io.checkpoint_rows + slot)
+        if index >= 0:
+            store_state(state_io.checkpoints, index, block.head, block.row, state)
+
+
+@triton.jit
+def _leave_in_pool(state: tl.tensor, state_io: StateIO, segment: Segment, block: Block) -> None:
+    """A split sequence's first segment may not have read the slot yet: see `prefill`."""
+    slot = slot_to_write(state_io, segment)
+    if segment.earlier > 0:
+        rows = open_rows(state_io.h_split, segment.start_point, block.head)
+        store_tile(rows, block.row, block.height, state)
+    elif slot >= 0:
+        store_state(far_apart(state_io.h_out), slot, block.head, block.row, state)
+
+
+@triton.jit
 def leave_state(
     state: tl.tensor,
     state_io: StateIO,
@@ -139,7 +212,10 @@ def leave_state(
 ) -> None:
     if not FIRST_PASS:
         if (segment.earlier if REVERSE else segment.later) == 0:
-            store_state(state_io.h_out, segment.sequence, block.head, block.row, state)
+            if state_io.pool_slots is None:
+                store_state(state_io.h_out, segment.sequence, block.head, block.row, state)
+            else:
+                _leave_in_pool(state, state_io, segment, block)
     elif REVERSE:
         store_tile(
             open_rows(state_io.h_split, segment.start_point, block.head),

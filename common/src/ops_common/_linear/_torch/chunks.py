@@ -48,6 +48,25 @@ def keys_first(p: Any, state: Tensor | None) -> Tensor:
     return state.mT if p.state_v_first else state
 
 
+def token_owners(rows: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
+    """For each token of `rows [B, T, …]`: its sequence, and whether it belongs to one at all."""
+    batch, length = rows.shape[:2]
+    if cu_seqlens is None:
+        owner = torch.arange(batch, device=rows.device)[:, None].expand(batch, length)
+        return owner, owner >= 0
+    tokens = torch.arange(length, device=rows.device)[None]
+    owner = torch.searchsorted(cu_seqlens[:-1].long(), tokens, right=True) - 1
+    return owner.relu(), tokens < cu_seqlens[-1]
+
+
+def checkpoint_numbers(p: Any, every: int) -> Tensor:
+    """`[B, T]`: the checkpoint that follows a token, counting from 1. It is 0 for most tokens."""
+    owner, used = token_owners(p.v, p.cu_seqlens)
+    count = 1 + torch.arange(owner.shape[1], device=owner.device)
+    due = used & ((count if p.cu_seqlens is None else count - p.cu_seqlens[owner]) % every == 0)
+    return due.flatten().cumsum(0).view_as(due) * due
+
+
 class Slots:
     """Moves tensors between `[B, T, H, …]` and `[B, slots, H, chunk, …]`.
 
@@ -83,7 +102,7 @@ class Slots:
         token = (starts[self.sequence] + within * chunk)[:, None]
         token = token + torch.arange(chunk, device=device)
         self.filled = token < stops[self.sequence, None]
-        self._token = token.clamp(0, length - 1)
+        self.token = token.clamp(0, length - 1)
         owner = (torch.searchsorted(starts, tokens, right=True) - 1).clamp(min=0)
         self._place = (bounds[owner] * chunk + tokens - starts[owner]).clamp(
             0, self.count * chunk - 1
@@ -92,7 +111,7 @@ class Slots:
 
     def gather(self, x: Tensor) -> Tensor:
         filled = self.filled.view(*self.filled.shape, *[1] * (x.dim() - 2))
-        return torch.where(filled, x[:, self._token], 0).transpose(2, 3).contiguous()
+        return torch.where(filled, x[:, self.token], 0).transpose(2, 3).contiguous()
 
     def scatter(self, x: Tensor) -> Tensor:
         """Rows past the last offset are zero."""
@@ -101,6 +120,10 @@ class Slots:
 
     def write(self, target: Tensor, x: Tensor) -> None:
         target.copy_(self.scatter(x))
+
+    def checkpoint_numbers(self, by_token: Tensor) -> Tensor:
+        """`[B, slots]`, from the function of this name. A chunk has at most one checkpoint."""
+        return self.gather(by_token[..., None]).sum((2, 3))
 
     def restart(self, slot: int, state: Tensor, h_in: Tensor, edges: Tensor) -> Tensor:
         """`state`, or its sequence's entry of `h_in` if the slot is one of `edges`."""
@@ -154,27 +177,27 @@ class _SomeSequences(Slots):
         if longest <= chunk:
             chunk = _fitting(longest)
             super().__init__(chunk, None, chunk, cu_seqlens.device)
-            self.filled = self._token < lengths[:, None, None]
-            token = self._token + starts[:, None, None]
+            self.filled = self.token < lengths[:, None, None]
+            token = self.token + starts[:, None, None]
         else:
             joined = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
             super().__init__(length, joined, chunk, cu_seqlens.device)
             self.filled = self.filled[None]
-            token = self._token[None] + (starts - joined[:-1])[self.sequence, None]
-        self.sequences, self._token, self._clear = sequences, token.clamp(0, length - 1), clear
+            token = self.token[None] + (starts - joined[:-1])[self.sequence, None]
+        self.sequences, self.token, self._clear = sequences, token.clamp(0, length - 1), clear
 
     def _masked(self, x: Tensor) -> Tensor:
         return torch.where(self.filled.view(*self.filled.shape, *[1] * (x.dim() - 3)), x, 0)
 
     def gather(self, x: Tensor) -> Tensor:
-        return self._masked(x[0, self._token]).transpose(2, 3).contiguous()
+        return self._masked(x[0, self.token]).transpose(2, 3).contiguous()
 
     def write(self, target: Tensor, x: Tensor) -> None:
         """Each token gets one value and otherwise zeros, so the order of the sum changes no bit."""
         if self._clear:
             target.zero_()
         rows = self._masked(x.transpose(2, 3)).flatten(0, 2).to(target.dtype)
-        target[0].index_add_(0, self._token.flatten(), rows)
+        target[0].index_add_(0, self.token.flatten(), rows)
 
 
 def slot_groups(x: Tensor, cu_seqlens: Tensor | None, chunk: int, whole: bool) -> Iterator[Slots]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops_common._linear._torch.chunks import keys_first
+from ops_common._linear._torch.chunks import keys_first, token_owners
 from ops_common._linear.chunk import Chunked
-from ops_common._linear.pools import PoolIndices, Requests
+from ops_common._linear.pools import PoolIndices, Requests, sequence_lengths
 from ops_common._linear.problem import inputs
 
 # Up to here a loop is less work than one padded chunk.
@@ -30,21 +30,19 @@ def run_in_torch(
     """
     requests, pool, every_token = None, p.initial_state, False
     if indices.state_indices is not None:
-        lengths = p.v.shape[1] if p.cu_seqlens is None else p.cu_seqlens.diff()
-        requests = Requests(pool.shape[0], indices, lengths)
+        requests = Requests(pool.shape[0], indices, sequence_lengths(p.v, p.cu_seqlens))
         p, every_token = (
             p._replace(initial_state=requests.read(pool)),
             indices.state_indices.dim() == 2,
         )
     p = chunked.activated(p)
     batch, length = p.v.shape[:2]
-    tokens = torch.arange(length, device=p.v.device)
     if p.cu_seqlens is None:
         row = torch.arange(batch, device=p.v.device)
-        starts, counts, owner = row * 0, row * 0 + length, row[:, None]
+        starts, counts = row * 0, row * 0 + length
     else:
         starts, counts = p.cu_seqlens[:-1].long(), p.cu_seqlens.diff()
-        row, owner = starts * 0, (torch.searchsorted(starts, tokens[None], right=True) - 1).relu()
+        row = starts * 0
     steps = min(length, requests.slots.shape[1]) if requests and every_token else length
 
     final_state: Any
@@ -73,7 +71,5 @@ def run_in_torch(
     if requests:
         if not every_token:
             requests.write(pool, 0, final_state, counts > 0)
-        inside = tokens < (starts + counts)[owner]
-        out = out.masked_fill(~requests.live[owner][..., None, None], 0)
-        out = out.masked_fill((requests.faulty[owner] & inside)[..., None, None], torch.nan)
+        out = requests.fill_idle(out, *token_owners(p.v, p.cu_seqlens))
     return out, final_state

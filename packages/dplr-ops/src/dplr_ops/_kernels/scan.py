@@ -22,7 +22,10 @@ from ops_common._linear._kernels.segments import SIZES, Packing, segment_at
 from ops_common._linear._kernels.state_io import (
     StateIO,
     first_state,
+    interval_count,
+    interval_steps,
     is_idle,
+    keep_checkpoint,
     leave_state,
     own_block,
 )
@@ -67,6 +70,36 @@ def _stored_run(
     return state
 
 
+@triton.jit
+def _fused_runs(
+    state: tl.tensor,
+    x: ScanRows,
+    out: Value,
+    states: Value,
+    updates: Value,
+    done: tl.tensor,
+    steps: tl.tensor,
+    flags: tl.tensor,
+    heads: tl.tensor,
+    strict: tl.tensor,
+    NUMERICS: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> tl.tensor:
+    """The steps from `done` to `steps`, in alternating runs of mild and hard chunks."""
+    # In a `while` loop, Triton would hoist invariants into registers that the mild steps need.
+    for _ in tl.range(steps - done, num_stages=1, disable_licm=True):
+        if done < steps:
+            end, state = _end_of_run(flags, heads, done, steps, 0, REVERSE), state.T
+            for step in tl.range(done, end, disable_licm=True):
+                state = fused_step(
+                    state, x, out, states, updates, step, strict, NUMERICS.decay, REVERSE
+                )
+            done, state = _end_of_run(flags, heads, end, steps, 1, REVERSE), state.T
+            # With one stage, this loop leaves room for two programs on an SM.
+            state = _stored_run(state, x, out, states, updates, end, done, 1, NUMERICS, REVERSE)
+    return state
+
+
 @triton.jit(do_not_specialize=[*SIZES, "blocks"])
 def _dplr_scan(
     q: Value,
@@ -102,6 +135,8 @@ def _dplr_scan(
     REVERSE: tl.constexpr,
 ) -> None:
     FIRST_PASS: tl.constexpr = out is None
+    # Triton 3.6 loses a parameter's nested constexprs at a branch, so make them values first.
+    state_io = StateIO(*state_io)
     block = own_block(heads, blocks, height, VALUES)
     segment = segment_at(
         block.index, packing, length, sequences, span, max_unsplit, splits, CHUNK,
@@ -131,22 +166,17 @@ def _dplr_scan(
         block,
         bit_mask(apart + 1),
     )
-    steps = tl.cdiv(segment.stop - segment.start, CHUNK)
-    if FUSED:
-        flags, strict, done = decay.hard + segment.slot * heads + head, bit_mask(apart), 0
-        # In a `while` loop, Triton would hoist invariants into registers that the mild steps need.
-        for _ in tl.range(steps, num_stages=1, disable_licm=True):
-            if done < steps:
-                end, state = _end_of_run(flags, heads, done, steps, 0, REVERSE), state.T
-                for step in tl.range(done, end, disable_licm=True):
-                    state = fused_step(
-                        state, x, out, states, updates, step, strict, NUMERICS.decay, REVERSE
-                    )
-                done, state = _end_of_run(flags, heads, end, steps, 1, REVERSE), state.T
-                # With one stage, this loop leaves room for two programs on an SM.
-                state = _stored_run(state, x, out, states, updates, end, done, 1, NUMERICS, REVERSE)
-    else:
-        state = _stored_run(state, x, out, states, updates, 0, steps, None, NUMERICS, REVERSE)
+    steps, before = tl.cdiv(segment.stop - segment.start, CHUNK), segment.earlier * (span // CHUNK)
+    for interval in tl.range(interval_count(state_io, before, steps), disable_licm=True):
+        first, end = interval_steps(state_io, interval, before, steps)
+        if FUSED:
+            flags, strict = decay.hard + segment.slot * heads + head, bit_mask(apart)
+            state = _fused_runs(
+                state, x, out, states, updates, first, end, flags, heads, strict, NUMERICS, REVERSE
+            )
+        else:
+            state = _stored_run(state, x, out, states, updates, first, end, None, NUMERICS, REVERSE)
+        keep_checkpoint(state, state_io, block, segment.slot + end - 1)
     leave_state(state, state_io, segment, block, FIRST_PASS, REVERSE)
 
 

@@ -15,12 +15,14 @@ from dplr_ops._ops.arguments import (
 from dplr_ops._problems import DeltaRule, Saved
 from dplr_ops._torch.activations import activated
 from ops_common._linear.chunk import Chunked
+from ops_common._linear.prefill import Prefill, Results, Serving
 from ops_common._runtime.backends import Backend
 from ops_common._runtime.distributed import Group, failing_together
 
 CHUNKED = Chunked(
     "dplr_ops", DeltaRule, Saved, operands=("q", "k", "v", "a", "b"), heads="H", activated=activated
 )
+_PREFILL = Prefill(CHUNKED)
 
 
 def chunk_dplr_delta_rule(
@@ -41,10 +43,16 @@ def chunk_dplr_delta_rule(
     chunk_size: int | None = None,
     disable_recompute: bool = False,
     cu_seqlens_cpu: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    pad_slot_id: int | None = None,
+    checkpoint_every: int | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
     cp_group: Group | None = None,
     cp_context: None = None,
     backend: Backend = "auto",
-) -> tuple[Tensor, Tensor | None]:
+) -> Results:
     """The diagonal-plus-low-rank delta rule. For each token in turn,
 
         S ← diag(e^gk) S + b (aᵀS) + k vᵀ;   o = scale Sᵀq
@@ -60,6 +68,14 @@ def chunk_dplr_delta_rule(
         state_v_first: both states are `[N, H, V, K]`.
         lower_bound, safe_gate, chunk_size, disable_recompute, cu_seqlens_cpu: fla's hints, which
             change nothing here. The kernels find out for themselves which chunks decay mildly.
+        state_indices: int32 or int64 `[N]`. `initial_state` is then a pool `[slots, H, K, V]`,
+            which is updated in place and returned. A negative index is padding.
+        has_initial_state: `[N]`. Where False, the sequence starts from zero and not from its slot.
+        pad_slot_id: an index that counts as negative.
+        checkpoint_every: a multiple of 64. A third result `[B·T // n, H, K, V]` then holds the
+            state after each whole n tokens of each sequence.
+        out: where to write `o`. With it, a pool or checkpoints, there are no gradients.
+        batch_invariant: give each sequence the same bits in any batch, at some cost in speed.
         cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
             `cu_seqlens` and both states are then those of the whole.
         cp_context: fla's context parallelism. Only None is accepted: use `cp_group`.
@@ -69,11 +85,14 @@ def chunk_dplr_delta_rule(
         `o [B, T, H, V]` in `v`'s type, and the final state or None. The state is float32,
         or float64 for such inputs.
     """
+    serving = Serving(
+        state_indices, has_initial_state, pad_slot_id, checkpoint_every, out, batch_invariant
+    )
     with failing_together(cp_group):
         check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
         tensors = q, k, v, a, b, gk, initial_state, cu_seqlens
         p = check_delta_rule(tensors, Options(scale, "log", state_v_first, DPLR_NAMES))
-        return CHUNKED(p, output_final_state, backend, cp_group, names={"w": "gk"})
+        return _PREFILL(p, serving, output_final_state, backend, cp_group, names={"w": "gk"})
 
 
 def chunk_rwkv7(
@@ -95,10 +114,16 @@ def chunk_rwkv7(
     chunk_size: int | None = None,
     disable_recompute: bool = False,
     cu_seqlens_cpu: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    pad_slot_id: int | None = None,
+    checkpoint_every: int | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
     cp_group: Group | None = None,
     cp_context: None = None,
     backend: Backend = "auto",
-) -> tuple[Tensor, Tensor | None]:
+) -> Results:
     """RWKV-7's time mixing: `chunk_dplr_delta_rule` with `r` for q, and `w` for the decay.
 
     Args:
@@ -108,9 +133,12 @@ def chunk_rwkv7(
 
     The other arguments and the results are those of `chunk_dplr_delta_rule`.
     """
+    serving = Serving(
+        state_indices, has_initial_state, pad_slot_id, checkpoint_every, out, batch_invariant
+    )
     with failing_together(cp_group):
         check_hints(lower_bound, safe_gate, chunk_size, disable_recompute, cp_context)
         tensors = r, k, v, a, b, w, initial_state, cu_seqlens
         refuse_no_scale(scale)
         p = check_delta_rule(tensors, Options(scale, decay, state_v_first, RWKV7_NAMES))
-        return CHUNKED(p, output_final_state, backend, cp_group, names={"q": "r"})
+        return _PREFILL(p, serving, output_final_state, backend, cp_group, names={"q": "r"})

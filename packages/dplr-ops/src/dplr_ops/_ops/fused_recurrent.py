@@ -50,6 +50,7 @@ def fused_recurrent_dplr_delta_rule(
     has_initial_state: Tensor | None = None,
     pad_slot_id: int | None = None,
     parents: Tensor | None = None,
+    out: Tensor | None = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """The diagonal-plus-low-rank delta rule a token at a time, in one launch: for decoding.
@@ -67,6 +68,7 @@ def fused_recurrent_dplr_delta_rule(
         pad_slot_id: an index that counts as negative.
         parents: `[N, n]`, for a tree of drafts. Token t follows token `parents[i, t] < t`, or the
             start if that is −1.
+        out: where to write the output, with no gradients.
 
     The other arguments and the results are those of `chunk_dplr_delta_rule`. With a pool, the
     second result is always the pool.
@@ -77,7 +79,7 @@ def fused_recurrent_dplr_delta_rule(
         state_indices, num_accepted_tokens, has_initial_state, parents, pad_slot_id
     )
     options = Options(scale, decay, state_v_first, DPLR_NAMES)
-    return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend)
+    return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend, out)
 
 
 def fused_recurrent_rwkv7(
@@ -99,6 +101,7 @@ def fused_recurrent_rwkv7(
     has_initial_state: Tensor | None = None,
     pad_slot_id: int | None = None,
     parents: Tensor | None = None,
+    out: Tensor | None = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """RWKV-7's time mixing for decoding: `fused_recurrent_dplr_delta_rule` in RWKV-7's order.
@@ -112,7 +115,7 @@ def fused_recurrent_rwkv7(
         state_indices, num_accepted_tokens, has_initial_state, parents, pad_slot_id
     )
     options = Options(scale, decay, state_v_first, RWKV7_NAMES)
-    return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend)
+    return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend, out)
 
 
 def fused_mul_recurrent_rwkv7(
@@ -135,6 +138,7 @@ def fused_mul_recurrent_rwkv7(
     has_initial_state: Tensor | None = None,
     pad_slot_id: int | None = None,
     parents: Tensor | None = None,
+    out: Tensor | None = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """`fused_recurrent_rwkv7` as fla's RWKV-7 layer calls it: with −kk for a, and kk · a for b.
@@ -166,5 +170,6 @@ def fused_mul_recurrent_rwkv7(
             has_initial_state=has_initial_state,
             pad_slot_id=pad_slot_id,
             parents=parents,
+            out=out,
             backend=backend,
         )

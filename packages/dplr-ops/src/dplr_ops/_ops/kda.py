@@ -12,6 +12,7 @@ from ops_common._linear.chunk import Chunked
 from ops_common._linear.fused_recurrent import FusedRecurrent
 from ops_common._linear.gated import check_qkv, shared_flags
 from ops_common._linear.pools import pool_indices
+from ops_common._linear.prefill import Prefill, Results, Serving
 from ops_common._runtime.backends import Backend
 from ops_common._runtime.checks import (
     FLOAT,
@@ -101,6 +102,7 @@ def _check(tensors: Sequence[Any], options: _Options) -> Kda:
 _CHUNKED = Chunked(
     "dplr_ops", Kda, KdaSaved, operands=("q", "k", "v"), heads="HV", activated=activated, rule="kda"
 )
+_PREFILL = Prefill(_CHUNKED)
 _FUSED_RECURRENT = FusedRecurrent(_CHUNKED, _check)
 
 
@@ -131,10 +133,16 @@ def chunk_kda(
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     return_intermediate_states: bool = False,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    pad_slot_id: int | None = None,
+    checkpoint_every: int | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
     cp_group: Group | None = None,
     cp_context: None = None,
     backend: Backend = "auto",
-) -> tuple[Tensor, Tensor | None]:
+) -> Results:
     """Kimi Delta Attention: the delta rule with a decay for each key channel. For each token,
 
         S ← diag(e^g) S;   S ← S + beta k (v − Sᵀk)ᵀ;   o = scale Sᵀq
@@ -160,6 +168,14 @@ def chunk_kda(
             hints, which change nothing.
         transpose_state_layout: fla's older name for `state_v_first`.
         return_intermediate_states, cp_context: fla's options. Only the defaults are accepted.
+        state_indices: int32 or int64 `[N]`. `initial_state` is then a pool `[slots, HV, K, V]`,
+            which is updated in place and returned. A negative index is padding.
+        has_initial_state: `[N]`. Where False, the sequence starts from zero and not from its slot.
+        pad_slot_id: an index that counts as negative.
+        checkpoint_every: a multiple of 64. A third result `[B·T // n, HV, K, V]` then holds the
+            state after each whole n tokens of each sequence.
+        out: where to write `o`. With it, a pool or checkpoints, there are no gradients.
+        batch_invariant: give each sequence the same bits in any batch, at some cost in speed.
         cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
             `cu_seqlens` and both states are then those of the whole.
         backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
@@ -173,13 +189,17 @@ def chunk_kda(
         *(use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, transpose_state_layout),
     )
     tensors = _tensors(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
+    serving = Serving(
+        state_indices, has_initial_state, pad_slot_id, checkpoint_every, out, batch_invariant
+    )
     with failing_together(cp_group):
         refuse_option("cp_context", cp_context)
         if check_flag("return_intermediate_states", return_intermediate_states):
             raise ValueError(
-                "return_intermediate_states is not supported: it must be False, got True"
+                "return_intermediate_states is not supported: it must be False, got True; "
+                "use checkpoint_every"
             )
-        return _CHUNKED(_check(tensors, options), output_final_state, backend, cp_group)
+        return _PREFILL(_check(tensors, options), serving, output_final_state, backend, cp_group)
 
 
 def fused_recurrent_kda(
@@ -206,6 +226,7 @@ def fused_recurrent_kda(
     has_initial_state: Tensor | None = None,
     pad_slot_id: int | None = None,
     parents: Tensor | None = None,
+    out: Tensor | None = None,
     safe_gate: bool = False,
     chunk_size: int = 64,
     disable_recompute: bool = False,
@@ -226,6 +247,7 @@ def fused_recurrent_kda(
         pad_slot_id: an index that counts as negative.
         parents: `[N, n]`, for a tree of drafts. Token t follows token `parents[i, t] < t`, or the
             start if that is −1.
+        out: where to write the output, with no gradients.
 
     The other arguments and the results are those of `chunk_kda`. With a pool, the second result is
     always the pool.
@@ -238,4 +260,4 @@ def fused_recurrent_kda(
     indices = pool_indices(
         state_indices, num_accepted_tokens, has_initial_state, parents, pad_slot_id
     )
-    return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend)
+    return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend, out)

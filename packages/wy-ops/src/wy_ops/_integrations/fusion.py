@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from ops_common._integrations.transformers.adapters import NORM_GATES, VISIT, is_adapted
 from ops_common._integrations.transformers.packing import cache_of
 from ops_common._integrations.transformers.rule import OPTIONS
-from ops_common._linear.pools import is_expanded
 from ops_common._modules.conv import MAX_WIDTH
+from ops_common._runtime.aliasing import is_expanded
 from ops_common._runtime.backends import Backend
 from wy_ops._ops.mixer import States, mix
 from wy_ops._problems import Mixer

@@ -4,6 +4,7 @@ from torch import Tensor
 
 import wy_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
 from ops_common._linear.chunk import Chunked
+from ops_common._linear.prefill import Prefill, Results, Serving
 from ops_common._runtime.backends import Backend
 from ops_common._runtime.distributed import Group, failing_together
 from wy_ops._ops.arguments import Options, check_delta_rule
@@ -13,6 +14,7 @@ from wy_ops._torch.activations import activated
 CHUNKED = Chunked(
     "wy_ops", DeltaRule, Saved, operands=("q", "k", "v"), heads="HV", activated=activated
 )
+_PREFILL = Prefill(CHUNKED)
 
 
 def chunk_gated_delta_rule(
@@ -37,10 +39,16 @@ def chunk_gated_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
     transpose_state_layout: bool = False,
+    state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    pad_slot_id: int | None = None,
+    checkpoint_every: int | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
     cp_group: Group | None = None,
     cp_context: None = None,
     backend: Backend = "auto",
-) -> tuple[Tensor, Tensor | None]:
+) -> Results:
     """The gated delta rule. For each token in turn,
 
         S ← e^g S;   S ← S + beta k (v − Sᵀk)ᵀ;   o = scale Sᵀq
@@ -62,6 +70,14 @@ def chunk_gated_delta_rule(
         allow_neg_eigval: double that sigmoid.
         chunk_size, cu_seqlens_cpu, chunk_indices: fla's hints, which change nothing here.
         transpose_state_layout: fla's older name for `state_v_first`.
+        state_indices: int32 or int64 `[N]`. `initial_state` is then a pool `[slots, HV, K, V]`,
+            which is updated in place and returned. A negative index is padding.
+        has_initial_state: `[N]`. Where False, the sequence starts from zero and not from its slot.
+        pad_slot_id: an index that counts as negative.
+        checkpoint_every: a multiple of 64. A third result `[B·T // n, HV, K, V]` then holds the
+            state after each whole n tokens of each sequence.
+        out: where to write `o`. With it, a pool or checkpoints, there are no gradients.
+        batch_invariant: give each sequence the same bits in any batch, at some cost in speed.
         cp_group: a process group whose ranks hold equal, consecutive shards of the tokens.
             `cu_seqlens` and both states are then those of the whole.
         cp_context: fla's context parallelism. Only None is accepted: use `cp_group`.
@@ -75,6 +91,9 @@ def chunk_gated_delta_rule(
         *(scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel),
         *(allow_neg_eigval, state_v_first, transpose_state_layout, chunk_size, cp_context),
     )
+    serving = Serving(
+        state_indices, has_initial_state, pad_slot_id, checkpoint_every, out, batch_invariant
+    )
     with failing_together(cp_group):
         p = check_delta_rule((q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens), options)
-        return CHUNKED(p, output_final_state, backend, cp_group)
+        return _PREFILL(p, serving, output_final_state, backend, cp_group)

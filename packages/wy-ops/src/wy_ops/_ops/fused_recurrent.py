@@ -30,6 +30,7 @@ def fused_recurrent_gated_delta_rule(
     has_initial_state: Tensor | None = None,
     pad_slot_id: int | None = None,
     parents: Tensor | None = None,
+    out: Tensor | None = None,
     use_gate_in_kernel: bool = False,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
@@ -57,6 +58,7 @@ def fused_recurrent_gated_delta_rule(
         pad_slot_id: an index that counts as negative.
         parents: `[N, n]`, for a tree of drafts. Token t follows token `parents[i, t] < t`, or the
             start if that is −1.
+        out: where to write the output, with no gradients.
         gk, gv: fla's decays for each channel. Only None is accepted.
 
     The other arguments and the results are those of `chunk_gated_delta_rule`. With a pool, the
@@ -72,4 +74,4 @@ def fused_recurrent_gated_delta_rule(
     indices = pool_indices(
         state_indices, num_accepted_tokens, has_initial_state, parents, pad_slot_id
     )
-    return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend)
+    return _FUSED_RECURRENT(tensors, indices, options, output_final_state, backend, out)

@@ -32,7 +32,10 @@ from ops_common._linear._kernels.segments import SIZES, Packing, segment_at
 from ops_common._linear._kernels.state_io import (
     StateIO,
     first_state,
+    interval_count,
+    interval_steps,
     is_idle,
+    keep_checkpoint,
     leave_state,
     own_block,
 )
@@ -69,6 +72,8 @@ def _wy_scan(
     SKIP_DECAYED: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = None if k_written is None else K
+    # Triton 3.6 loses a parameter's nested constexprs at a branch, so make them values first.
+    state_io = StateIO(*state_io)
     block = own_block(heads, blocks, height, VALUES)
     head, row = block.head, block.row
     segment = segment_at(
@@ -86,42 +91,48 @@ def _wy_scan(
         if skipped > 0:
             state = tl.zeros_like(state)
             skipped = tl.where(block.identity_row < 0, skipped, steps)
-    for step in range(skipped, steps):
-        slot, start, stop = segment.slot + step, segment.start + step * CHUNK, segment.stop
-        factors = open_vectors(vectors, slot, head, heads, CHUNK, row_count(CHUNK, CHANNELS))
-        pair = open_rows(matrices, slot, head)
-        k_tile = widened(load_tile(keys, start, stop, CHUNK, K, CLEAR=False))
-        v_tile = load_tile(values, start, stop, CHUNK, VALUES, CLEAR=False, column=row)
-        inverse = load_tile(pair, 0, CHUNK, CHUNK, CHUNK, CLEAR=False)
+    before = segment.earlier * (span // CHUNK)
+    for interval in tl.range(interval_count(state_io, before, steps), disable_licm=True):
+        first, end = interval_steps(state_io, interval, before, steps)
+        for step in range(skipped if SKIP_DECAYED else first, end):
+            slot, start, stop = segment.slot + step, segment.start + step * CHUNK, segment.stop
+            factors = open_vectors(vectors, slot, head, heads, CHUNK, row_count(CHUNK, CHANNELS))
+            pair = open_rows(matrices, slot, head)
+            k_tile = widened(load_tile(keys, start, stop, CHUNK, K, CLEAR=False))
+            v_tile = load_tile(values, start, stop, CHUNK, VALUES, CLEAR=False, column=row)
+            inverse = load_tile(pair, 0, CHUNK, CHUNK, CHUNK, CLEAR=False)
 
-        rounded = as_operand(state, k_tile.dtype, PRECISION)
-        if states is not None:
-            store_tile(open_rows(states, slot, head), row, height, rounded)
-        recalled = tl.dot(rounded, k_tile.T, input_precision=PRECISION)
-        if out is not None:
-            queries = open_rows(q, segment.batch, head // group)
-            q_tile = widened(load_tile(queries, start, stop, CHUNK, K, CLEAR=False))
-            o = tl.dot(rounded, q_tile.T, input_precision=PRECISION)
-        residual = v_tile.T - recalled * load_vector(factors, KEY_READ, CHUNK)[None, :]
-        residual *= load_vector(factors, BETA, CHUNK)[None, :]
-        residual = as_operand(residual, k_tile.dtype, PRECISION)
-        u = tl.dot(residual, inverse.T, input_precision=PRECISION)
-        rounded_u = as_operand(u, k_tile.dtype, PRECISION)
+            rounded = as_operand(state, k_tile.dtype, PRECISION)
+            if states is not None:
+                store_tile(open_rows(states, slot, head), row, height, rounded)
+            recalled = tl.dot(rounded, k_tile.T, input_precision=PRECISION)
+            if out is not None:
+                queries = open_rows(q, segment.batch, head // group)
+                q_tile = widened(load_tile(queries, start, stop, CHUNK, K, CLEAR=False))
+                o = tl.dot(rounded, q_tile.T, input_precision=PRECISION)
+            residual = v_tile.T - recalled * load_vector(factors, KEY_READ, CHUNK)[None, :]
+            residual *= load_vector(factors, BETA, CHUNK)[None, :]
+            residual = as_operand(residual, k_tile.dtype, PRECISION)
+            u = tl.dot(residual, inverse.T, input_precision=PRECISION)
+            rounded_u = as_operand(u, k_tile.dtype, PRECISION)
 
-        if updates is not None:
-            store_tile(open_rows(updates, slot, head), 0, CHUNK, rounded_u.T, row)
-        if out is not None:
-            scores = load_tile(pair, CHUNK, 2 * CHUNK, CHUNK, CHUNK, CLEAR=False)
-            o *= load_vector(factors, QUERY_READ, CHUNK)[None, :]
-            o = tl.dot(rounded_u, scores.T, o, input_precision=PRECISION)
-            store_tile(open_rows(out, segment.batch, head), start, stop, o.to(v_tile.dtype).T, row)
-        written = u * load_vector(factors, KEY_WRITE, CHUNK)[None, :]
-        written = as_operand(written, k_tile.dtype, PRECISION)
-        state *= total_decay(factors, CHUNK, CHANNELS)
-        if k_written is not None:
-            rows = open_rows(k_written, segment.batch, head)
-            k_tile = load_tile(rows, start, stop, CHUNK, K, CLEAR=False)
-        state = tl.dot(written, k_tile, state, input_precision=PRECISION)
+            if updates is not None:
+                store_tile(open_rows(updates, slot, head), 0, CHUNK, rounded_u.T, row)
+            if out is not None:
+                scores = load_tile(pair, CHUNK, 2 * CHUNK, CHUNK, CHUNK, CLEAR=False)
+                o *= load_vector(factors, QUERY_READ, CHUNK)[None, :]
+                o = tl.dot(rounded_u, scores.T, o, input_precision=PRECISION)
+                store_tile(
+                    open_rows(out, segment.batch, head), start, stop, o.to(v_tile.dtype).T, row
+                )
+            written = u * load_vector(factors, KEY_WRITE, CHUNK)[None, :]
+            written = as_operand(written, k_tile.dtype, PRECISION)
+            state *= total_decay(factors, CHUNK, CHANNELS)
+            if k_written is not None:
+                rows = open_rows(k_written, segment.batch, head)
+                k_tile = load_tile(rows, start, stop, CHUNK, K, CLEAR=False)
+            state = tl.dot(written, k_tile, state, input_precision=PRECISION)
+        keep_checkpoint(state, state_io, block, segment.slot + end - 1)
 
     leave_state(state, state_io, segment, block, FIRST_PASS, REVERSE=False)
 

@@ -9,7 +9,13 @@ from triton.experimental.gluon import language as gl
 from ops_common._kernels.hopper import ROWS, mma_layout
 from ops_common._kernels.tile import Value
 from ops_common._linear._kernels.segments import Segment
-from ops_common._linear._kernels.state_io import Block, StateIO
+from ops_common._linear._kernels.state_io import (
+    Block,
+    StateIO,
+    far_apart,
+    slot_to_read,
+    slot_to_write,
+)
 
 
 @gluon.jit
@@ -54,7 +60,11 @@ def first_state(
 ) -> gl.tensor:
     state = gl.zeros([ROWS, K], gl.float32, mma_layout(K))
     if (segment.later if REVERSE else segment.earlier) == 0:
-        if state_io.h_in is not None:
+        if state_io.pool_slots is not None:
+            slot = slot_to_read(state_io, segment)
+            if slot >= 0:
+                state = _load(far_apart(state_io.h_in), slot, block, K)
+        elif state_io.h_in is not None:
             state = _load(state_io.h_in, segment.sequence, block, K)
     elif not FIRST_PASS:
         state = _load(
@@ -64,6 +74,23 @@ def first_state(
         rows, columns = _indices(block.identity_row, K)
         state = (rows == columns).to(gl.float32)
     return state
+
+
+@gluon.jit
+def keep_checkpoint(state: gl.tensor, state_io: StateIO, block: Block, slot: gl.tensor) -> None:
+    if state_io.checkpoints is not None:
+        index = gl.load(state_io.checkpoint_rows + slot)
+        if index >= 0:
+            _store(state_io.checkpoints, index, block.head, block.row, state)
+
+
+@gluon.jit
+def _leave_in_pool(state: gl.tensor, state_io: StateIO, segment: Segment, block: Block) -> None:
+    slot = slot_to_write(state_io, segment)
+    if segment.earlier > 0:
+        _store(state_io.h_split, segment.start_point, block.head, block.row, state)
+    elif slot >= 0:
+        _store(far_apart(state_io.h_out), slot, block.head, block.row, state)
 
 
 @gluon.jit
@@ -77,7 +104,10 @@ def leave_state(
 ) -> None:
     if state_io.h_out is not None:
         if (segment.earlier if REVERSE else segment.later) == 0:
-            _store(state_io.h_out, segment.sequence, block.head, block.row, state)
+            if state_io.pool_slots is None:
+                _store(state_io.h_out, segment.sequence, block.head, block.row, state)
+            else:
+                _leave_in_pool(state, state_io, segment, block)
     elif FIRST_PASS and REVERSE:
         _store(state_io.h_split, segment.start_point, block.head, block.row, state)
     elif FIRST_PASS:

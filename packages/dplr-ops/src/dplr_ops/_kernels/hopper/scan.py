@@ -15,7 +15,11 @@ from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import Value, open_rows
 from ops_common._linear._kernels.call import Scan
 from ops_common._linear._kernels.hopper.mma_tile import ROW
-from ops_common._linear._kernels.hopper.state_io import first_state, leave_state
+from ops_common._linear._kernels.hopper.state_io import (
+    first_state,
+    keep_checkpoint,
+    leave_state,
+)
 from ops_common._linear._kernels.segments import SIZES, Packing, Segment, segment_at
 from ops_common._linear._kernels.state_io import Block, StateIO, is_idle, own_block, state_operand
 from ops_common._runtime.sizes import cdiv
@@ -96,7 +100,7 @@ def _dplr_scan(
 ) -> None:
     FIRST_PASS: gl.constexpr = out is None
     # Triton 3.6 loses a parameter's nested constexprs at a branch, so make them values first.
-    state_io = StateIO(state_io.h_in, state_io.h_split, state_io.h_out, state_io.transitions)
+    state_io = StateIO(*state_io)
     block = own_block(heads, blocks, height, ROWS)
     segment = segment_at(
         block.index, packing, length, sequences, span, max_unsplit, splits, CHUNK,
@@ -127,6 +131,7 @@ def _dplr_scan(
         flag, total, first_w = _request(sources, pipeline, kinds, segment, block, step + 1, REVERSE)
         stored, outputs = (scored, hard_steps & 1), (out, states, updates)
         state = finish_step(state, x, left, stored, outputs, key, scale, DECAY, REVERSE)
+        keep_checkpoint(state, state_io, block, x.slot)
         hard_steps += x.hard.to(gl.int32)
     leave_state(state, state_io, segment, block, FIRST_PASS, REVERSE)
     tma.store_wait(0)

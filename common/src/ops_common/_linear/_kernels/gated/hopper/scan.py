@@ -36,7 +36,11 @@ from ops_common._linear._kernels.gated.hopper.vectors import (
     vector_descriptor,
 )
 from ops_common._linear._kernels.gated.vectors import chunks_until_decayed, open_vectors
-from ops_common._linear._kernels.hopper.state_io import first_state, leave_state
+from ops_common._linear._kernels.hopper.state_io import (
+    first_state,
+    keep_checkpoint,
+    leave_state,
+)
 from ops_common._linear._kernels.segments import Packing, Segment, segment_at
 from ops_common._linear._kernels.state_io import Block, StateIO, is_idle, own_block, state_operand
 from ops_common._runtime.sizes import cdiv
@@ -130,6 +134,7 @@ def _consume(
                 state = steps.forward(state, pipeline.slots, stage, outputs, staging, at, HALF)
             thread_barrier()
             mbarrier.arrive(pipeline.empty.index(stage))
+            keep_checkpoint(state, state_io, block, slot)
         leave_state(state, state_io, segment, block, FIRST_PASS, REVERSE)
         tma.store_wait(0)
 
@@ -166,7 +171,7 @@ def _wy_scan(
 ) -> None:
     """`READS` says that q and P are loaded, as the output and the reverse scan need."""
     # Triton 3.6 loses a parameter's nested constexprs at a branch, so make them values first.
-    state_io = StateIO(state_io.h_in, state_io.h_split, state_io.h_out, state_io.transitions)
+    state_io = StateIO(*state_io)
     block = own_block(heads, blocks, height, 2 * ROWS)
     segment = segment_at(
         block.index, packing, length, sequences, span, max_unsplit, splits, CHUNK,
