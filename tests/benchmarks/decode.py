@@ -113,6 +113,12 @@ class Eva:
         return relative_error(out[-1:, : self.group], expected[:, :, -out.shape[2] :])
 
 
+def cache_bytes(batch: int, kv_heads: int, position: int) -> int:
+    """The keys and values that a step reads."""
+    rows = position // 2048 * 128 + position % 2048
+    return batch * kv_heads * rows * 2 * 128 * 2
+
+
 def eva_step_line(batch: int, kv_heads: int = 32, position: int = 32000) -> Line:
     """Graphs of 16 steps, which complete one chunk, at positions centred on `position`."""
     x, steps, rounds = Eva(batch, position, kv_heads=kv_heads), 16, 9
@@ -130,13 +136,26 @@ def eva_step_line(batch: int, kv_heads: int = 32, position: int = 32000) -> Line
         event.record()
     torch.cuda.synchronize()
     us = statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / steps
-    rows = position // 2048 * 128 + position % 2048
     case = f"batch {batch}, {kv_heads} key heads, position {position:,}, graph"
-    return "eva_decode", case, us, batch * kv_heads * rows * 2 * 128 * 2, error
+    return "eva_decode", case, us, cache_bytes(batch, kv_heads, position), error
+
+
+def eva_tree_line(batch: int, nodes: int, step_us: float, position: int = 32000) -> Line:
+    """Scoring a tree in a graph. Its first four nodes are a chain, whose error is measured."""
+    x = Eva(batch, position + nodes)
+    x.fill(position)
+    parents = torch.tensor([t - 1 if t < 4 else (t - 1) // 2 for t in range(nodes)], device="cuda")
+    score = x.step(position, position + nodes, parents=parents.expand(batch, -1))
+    error, us = x.error(score()[:, :, :4], 0, position + 4), graph_us(score)
+    case = f"batch {batch}, tree of {nodes}, position {position:,}, graph: {us / step_us:.2f} steps"
+    return "eva_decode", case, us, cache_bytes(batch, 32, position), error
 
 
 def eva_lines() -> Iterator[Line]:
-    yield from (eva_step_line(32), eva_step_line(32, kv_heads=8), eva_step_line(1))
+    for batch in 32, 1:
+        yield (line := eva_step_line(batch))
+        yield from (eva_tree_line(batch, nodes, line[2]) for nodes in (16, 64))
+    yield eva_step_line(32, kv_heads=8)
     x = Eva(1, length := 32768)
     x.fill(100)
     error = x.error((step := x.step(100, 101))(), 0, 101)
