@@ -144,7 +144,7 @@ def test_an_empty_cache_takes_its_prompt_as_training_does(device, training_forwa
     assert training_forwards == [30, 18]
 
 
-@pytest.mark.parametrize("route", ["masked", "alias", "traced", "captured"])
+@pytest.mark.parametrize("route", ["masked", "inference", "alias", "traced", "captured"])
 def test_a_cache_is_not_taken_for_empty_after_any_use(device, training_forwards, route):
     x = Stream(device, "triton", 20, torch.bfloat16, batch=1, group=1)
 
@@ -153,6 +153,9 @@ def test_a_cache_is_not_taken_for_empty_after_any_use(device, training_forwards,
 
     if route == "masked":
         step(*x.piece(0, 2), attention_mask=torch.ones(1, 2, dtype=torch.bool, device=device))
+    elif route == "inference":
+        with torch.inference_mode():
+            step(*x.piece(0, 2))
     elif route == "alias":
         step(*x.piece(0, 2), cache=copy.copy(x.cache))
     elif route == "traced":

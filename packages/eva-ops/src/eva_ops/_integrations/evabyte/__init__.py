@@ -6,7 +6,7 @@ The model keeps its own projections, rotary embedding and generation loops.
 | `training`   | calls without a cache                             |
 | `generation` | calls with one                                    |
 | `multibyte`  | the draft trees of `multi_byte_generate`          |
-| `cache`      | the model's cache, with an `EvaCache` each layer  |
+| `cache`      | the model's cache, made of `EvaCache`s            |
 """
 
 import functools

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from eva_ops._cache import EvaCache
 from ops_common._runtime.sizes import cdiv
@@ -14,6 +14,8 @@ class ModelCache:
 
     def __init__(self, *sizes: Any, **named: Any) -> None:
         """It ignores the model's sizes. Each layer's first call gives them."""
+        if isinstance(self, nn.Module):  # as transformers 4.47's caches are
+            nn.Module.__init__(self)
         self.eva_caches: dict[int, EvaCache] = {}
         self.lengths: dict[int, int] = {}
         """The columns that each layer has taken. As in transformers, padding counts."""
