@@ -39,7 +39,7 @@ def _test(session: nox.Session, triton: str, running: list[str], compiling: list
     if session.posargs:
         session.run("pytest", *session.posargs)
         return
-    session.run(*PARALLEL, "-m", "not (install or offline or large)", *running)
+    session.run(*PARALLEL, "-m", "not (install or offline or large or vllm)", *running)
     session.run(
         *PARALLEL, "-m", "offline and not releases", *compiling, env={"TRITON_INTERPRET": "0"}
     )
@@ -80,6 +80,14 @@ def releases(session: nox.Session) -> None:
     for release in session.posargs or SUPPORTED:
         session.install(f"triton=={release}.*")
         session.run(*PARALLEL, "-m", "releases", "tests/launcher", env={"TRITON_INTERPRET": "0"})
+
+
+@nox.session(reuse_venv=True)
+def vllm(session: nox.Session) -> None:
+    """Run the plugin in vLLM's engine beside the stock layer, on the GPU or else on the CPU."""
+    session.install("vllm==0.36.*", "hypothesis", "pluggy", "pytest")
+    session.install("--no-deps", *(f"--editable={package}" for package in PACKAGES))
+    session.run("pytest", "-m", "vllm", "tests/vllm_engine", *session.posargs)
 
 
 @nox.session

@@ -3,8 +3,8 @@
 `doc_bounds` tells both backends how a packed row is divided. It is int32 `[B, T, 3]`. For each
 token it holds the start and the stop of the token's document (or run of padding), and the origin
 that windows and chunks are counted from: 0 for `doc_ids`, the start for `cu_seqlens`, and −1 for
-padding. In one rank's shard, the last document stops one token past the end, since later ranks may
-read its last summaries. `_context_parallel` gives the first document a negative start.
+padding. In one part of a rank's shard, the last document stops one token past the end, since later
+parts may read its last summaries. `_context_parallel` gives the first document a negative start.
 """
 
 from typing import Any, NamedTuple
@@ -52,7 +52,7 @@ class Aggregation(NamedTuple):
     window: int
     chunk: int
     earlier: int | None
-    """In one rank's shard, how many of the summaries are those of the ranks before it."""
+    """In one part of a rank's shard, how many of the summaries are those of earlier parts."""
 
 
 class Decoding(NamedTuple):

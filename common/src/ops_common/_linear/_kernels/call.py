@@ -143,7 +143,7 @@ class Call:
             pool_slots=scan.prefill.pool_slots,
             checkpoints=state_operand(scan.prefill.checkpoints),
             checkpoint_rows=scan.prefill.checkpoint_rows,
-            interval=scan.prefill.interval,
+            every=scan.prefill.every,
         )
 
     def scan_segments(self: _Call, launch: Callable[[_Call, Scan], None], scan: Scan) -> None:

@@ -45,8 +45,8 @@ class Prefill(NamedTuple):
     """`[C, H, V, K]`."""
     checkpoint_rows: Tensor | None = None
     """For each chunk's slot, the checkpoint that takes the state after it."""
-    interval: int | None = None
-    """The chunks from one checkpoint to the next."""
+    every: int | None = None
+    """The tokens from one checkpoint to the next."""
 
 
 @triton.jit
@@ -195,7 +195,7 @@ class PrefillKernels:
             self.scan = self.scan._replace(
                 checkpoints=values_first(call.checkpoints.states, call.p.state_v_first),
                 checkpoint_rows=empty(chunks.slots, dtype=torch.int32),
-                interval=call.checkpoints.every // chunks.size,
+                every=call.checkpoints.every,
             )
         self._shared: dict[str, Any] = tables | {
             "cu_seqlens": chunks.cu_seqlens,

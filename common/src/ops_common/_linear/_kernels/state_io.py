@@ -36,7 +36,7 @@ class StateIO(NamedTuple):
     """`Prefill` in `prefill` describes the last four."""
     checkpoints: Value
     checkpoint_rows: Value
-    interval: Value
+    every: Value
 
 
 @triton.jit
@@ -157,28 +157,30 @@ def first_state(
 
 
 @triton.jit
-def interval_count(state_io: StateIO, before: tl.tensor, steps: tl.tensor) -> tl.tensor:
-    """How many intervals between checkpoints a segment's steps fall into.
+def interval_count(state_io: StateIO, segment: Segment, span: tl.tensor) -> tl.tensor:
+    """How many intervals between checkpoints a segment's tokens fall into.
 
-    `before` counts the sequence's chunks in earlier segments. A plain scan has a pipelined loop for
-    each interval, since storing a state inside that loop would take more shared memory.
+    A plain scan has a pipelined loop for each, since storing a state inside that loop would take
+    more shared memory.
     """
     if state_io.checkpoints is None:
         return 1
     else:
-        return tl.cdiv(before % state_io.interval + steps, state_io.interval)
+        tokens = segment.earlier * span % state_io.every + segment.stop - segment.start
+        return tl.cdiv(tokens, state_io.every)
 
 
 @triton.jit
 def interval_steps(
-    state_io: StateIO, index: tl.tensor, before: tl.tensor, steps: tl.tensor
+    state_io: StateIO, segment: Segment, span: tl.tensor, index: tl.tensor, CHUNK: tl.constexpr
 ) -> Value:
     """An interval's first step and end."""
+    steps = tl.cdiv(segment.stop - segment.start, CHUNK)
     if state_io.checkpoints is None:
         return 0, steps
     else:
-        first = index * state_io.interval - before % state_io.interval
-        return tl.maximum(first, 0), tl.minimum(first + state_io.interval, steps)
+        first = index * state_io.every - segment.earlier * span % state_io.every
+        return tl.maximum(first, 0) // CHUNK, tl.minimum((first + state_io.every) // CHUNK, steps)
 
 
 @triton.jit

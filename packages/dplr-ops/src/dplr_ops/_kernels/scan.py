@@ -166,9 +166,8 @@ def _dplr_scan(
         block,
         bit_mask(apart + 1),
     )
-    steps, before = tl.cdiv(segment.stop - segment.start, CHUNK), segment.earlier * (span // CHUNK)
-    for interval in tl.range(interval_count(state_io, before, steps), disable_licm=True):
-        first, end = interval_steps(state_io, interval, before, steps)
+    for interval in tl.range(interval_count(state_io, segment, span), disable_licm=True):
+        first, end = interval_steps(state_io, segment, span, interval, CHUNK)
         if FUSED:
             flags, strict = decay.hard + segment.slot * heads + head, bit_mask(apart)
             state = _fused_runs(

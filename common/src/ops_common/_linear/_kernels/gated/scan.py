@@ -91,9 +91,8 @@ def _wy_scan(
         if skipped > 0:
             state = tl.zeros_like(state)
             skipped = tl.where(block.identity_row < 0, skipped, steps)
-    before = segment.earlier * (span // CHUNK)
-    for interval in tl.range(interval_count(state_io, before, steps), disable_licm=True):
-        first, end = interval_steps(state_io, interval, before, steps)
+    for interval in tl.range(interval_count(state_io, segment, span), disable_licm=True):
+        first, end = interval_steps(state_io, segment, span, interval, CHUNK)
         for step in range(skipped if SKIP_DECAYED else first, end):
             slot, start, stop = segment.slot + step, segment.start + step * CHUNK, segment.stop
             factors = open_vectors(vectors, slot, head, heads, CHUNK, row_count(CHUNK, CHANNELS))
