@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 from eva_ops import EvaCache, _reference, eva_attention, eva_decode
 from eva_ops._configs import TABLE
@@ -144,7 +145,7 @@ def test_an_empty_cache_takes_its_prompt_as_training_does(device, training_forwa
     assert training_forwards == [30, 18]
 
 
-@pytest.mark.parametrize("route", ["masked", "inference", "alias", "traced", "captured"])
+@pytest.mark.parametrize("route", ["masked", "inference", "alias", "traced", "compiled"])
 def test_a_cache_is_not_taken_for_empty_after_any_use(device, training_forwards, route):
     x = Stream(device, "triton", 20, torch.bfloat16, batch=1, group=1)
 
@@ -156,15 +157,16 @@ def test_a_cache_is_not_taken_for_empty_after_any_use(device, training_forwards,
     elif route == "inference":
         with torch.inference_mode():
             step(*x.piece(0, 2))
-    elif route == "alias":
-        step(*x.piece(0, 2), cache=copy.copy(x.cache))
-    elif route == "traced":
-        graph = make_fx(lambda q, k, v: step(q, k, v))(*x.piece(0, 2))
-        x.cache.reset()
-        graph(*x.piece(0, 2))
     else:
         torch.compiler.reset()
-        torch.compile(step, fullgraph=True, backend="eager")(*x.piece(0, 2))
+        if route == "alias":
+            step(*x.piece(0, 2), cache=copy.copy(x.cache))
+        elif route == "traced":
+            make_fx(lambda q, k, v: step(q, k, v))(*x.piece(0, 2))
+        else:
+            with torch.inference_mode():
+                torch.compile(step, fullgraph=True, backend="aot_eager")(*x.piece(0, 2))
+        x.cache = copy.copy(x.cache)
         x.cache.reset()
         x.cache._positions.data.fill_(2)  # as a CUDA graph's replay does, unseen by the host
     x.check(x.feed(2, 20), x.expected()[:, :, 2:])
@@ -317,6 +319,21 @@ def test_only_a_backward_is_refused(stream, compiled):
         out.sum().backward()
 
 
+@torch.inference_mode()
+def test_a_compiled_function_may_make_the_cache_or_checkpoint_its_use(device):
+    torch.compiler.reset()
+    x, options = Stream(device, "torch", 3), {"fullgraph": True, "backend": "aot_eager"}
+    sizes = {"value_dim": 40, "max_len": 3, "device": device, **x.sizes}
+
+    def checkpointed(*args, **named):
+        return checkpoint(lambda: eva_decode(*args, **named), use_reentrant=False)
+
+    x.check(x.feed(0, 3, function=torch.compile(checkpointed, **options)))
+    x.cache = torch.compile(lambda: EvaCache(2, 1, 24, **sizes), **options)()
+    x.cache.reset()
+    x.check(x.feed(0, 3))
+
+
 @pytest.mark.parametrize("masked", [False, True])
 def test_it_compiles_whole(stream, device, masked):
     torch.compiler.reset()
@@ -385,11 +402,12 @@ OFFLINE = offline_cases(TABLE, ["plain", "masked"])
 @pytest.mark.offline
 @pytest.mark.parametrize(("card", "itemsize", "width", "variant"), OFFLINE.values(), ids=OFFLINE)
 def test_compiles_within_shared_memory(card, itemsize, width, variant):
+    """One prompt compiles the kernels for any other, whether or not its cache is empty."""
     dtype = {2: torch.bfloat16, 4: torch.float32}[itemsize]
-    x = Stream("cpu", "triton", 70, dtype, key=width, value=width, window=32)
-    x.mask = torch.ones(2, 70, dtype=torch.bool) if variant == "masked" else None
+    x = Stream("cpu", "triton", 50, dtype, key=width, value=width, window=32)
+    x.mask = torch.ones(2, 50, dtype=torch.bool) if variant == "masked" else None
     with compiling_for(card) as kernels:
-        x.feed(0, 48, 50, 70)
+        x.feed(0, 48, 50)
     twin = variant == "plain" and TABLE.tier(card).entries[itemsize, width]["eva.forward"].gluon
     assert len({kernel.name for kernel in kernels}) == 5 + twin
     assert defects(kernels, card) == []

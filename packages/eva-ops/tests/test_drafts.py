@@ -354,14 +354,43 @@ def test_it_compiles_whole(rows, device):
     x.go_on(1)
 
 
-def test_drafts_that_a_graph_holds_never_move(monkeypatch):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_drafts_that_a_graph_holds_never_move(monkeypatch, compiled):
+    torch.compiler.reset()
     x = Rows("cpu", "torch", [3])
+    function = torch.compile(eva_decode, fullgraph=True, backend="eager", disable=not compiled)
     with monkeypatch.context() as patch:
-        patch.setattr(EvaCache, "_capturing", lambda self: True)
-        x.score([SMALL])
+        patch.setattr("eva_ops._ops.drafts.capturing", lambda x: True)
+        x.score([SMALL], function)
     with pytest.raises(ValueError, match=r"cache\.reserve\(129\) before capturing"):
         x.call(x.tokens(129), parents=[[-1] * 129])
+    copy.deepcopy(x.cache).reserve(129)
     x.accept([[0, 1]])
+
+
+def test_the_first_tree_may_be_exported():
+    x = Rows("cpu", "torch", [3])
+
+    class Scoring(torch.nn.Module):
+        def forward(self, q, k, v, parents):
+            return eva_decode(q, k, v, *x.pooling, x.cache, parents=parents)
+
+    graph = torch.export.export(Scoring(), (*x.tokens(6), torch.tensor([SMALL]))).module()
+    x.score([SMALL], lambda q, k, v, *rest, parents, **options: graph(q, k, v, parents))
+    x.accept([[0, 1]])
+    with pytest.raises(ValueError, match="a graph holds"):
+        x.cache.reserve(129)
+
+
+def test_space_from_a_compiled_call_keeps_the_tree_and_serves_outside_inference_mode():
+    torch.compiler.reset()
+    x = Rows("cpu", "torch", [3, 5])
+    x.score([SMALL] * 2)
+    with torch.inference_mode():
+        torch.compile(lambda: x.cache.reserve(129), fullgraph=True, backend="aot_eager")()
+    x.cache.reorder([0, 1])
+    x.accept([[0, 1], [4]])
+    x.score([SMALL] * 2)
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,17 @@ is written when its chunk is complete. The spare row takes the PyTorch backend's
 A tree's nodes wait in separate tensors, the `Drafts`, until a path is accepted.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from eva_ops._ops.arguments import check_window
-from eva_ops._ops.drafts import accept
+from eva_ops._ops.drafts import accept, capturing, hold_if_recorded, is_held
 from eva_ops._problems import Drafts
 from ops_common._runtime.checks import (
     BOOL,
@@ -30,6 +32,7 @@ from ops_common._runtime.checks import (
     check_shape,
     check_type,
 )
+from ops_common._runtime.dispatch import is_plain
 from ops_common._runtime.dtypes import accumulator
 from ops_common._runtime.sizes import cdiv, padded
 
@@ -38,10 +41,10 @@ _ROWS = ("type bool, int32 or int64", BOOL[1] + OFFSETS[1])
 _NODES = 128
 
 
-def _updatable(x: Any) -> Any:
-    if isinstance(x, list):
-        return [_updatable(item) for item in x]
-    return x.clone() if isinstance(x, Tensor) and x.is_inference() else x
+def _updatable(x: Tensor) -> Tensor:
+    """A new object, which no graph holds, and which can be updated outside `inference_mode`."""
+    with torch.inference_mode(False):
+        return x.clone() if x.is_inference() else x.detach()
 
 
 class EvaCache:
@@ -96,27 +99,24 @@ class EvaCache:
         """The fields of `Drafts`, from the first tree on."""
         self._scoring: tuple[str, float] | None = None
         """The backend and the scale of the last tree."""
-        self._drafts_captured = False
-        self._captured = False
-        """Whether a graph has used the cache, and so may change it without the host knowing."""
-        self._empty_version: int | None = None
-        """That of the positions' tensor when all rows were last emptied."""
-        self._note_empty()
+        self._empty = True
+        """Whether every position is 0. It counts only while `_followed`."""
+        self._version = self._positions._version if self._eager() else None
+        """That of the positions after the last eager call, or None once the host has lost track."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """A version number would mean nothing to the copy's tensors."""
-        return vars(self) | {"_empty_version": self._is_empty()}
+        """A shallow copy shares the tensors, so it knows no more of them than this does."""
+        return vars(self) | {"_version": self._version if self._followed() else None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A cache that is copied or loaded under `inference_mode` works outside it too."""
-        self._drafts, self._scoring, self._captured = [], None, False
-        with torch.inference_mode(False):
-            for name, x in state.items():
-                setattr(self, name, _updatable(x))
+        self._drafts, self._scoring, self._version, self._empty = [], None, None, False
+        for name, x in state.items():
+            setattr(self, name, _updatable(x) if isinstance(x, Tensor) else x)
+        self._drafts = list(map(_updatable, self._drafts))
         self._sizes = list(self._sizes[-6:])  # earlier releases pickled the batch size first
-        self._drafts_captured, self._empty_version = False, None
-        if state.get("_empty_version"):
-            self._note_empty()
+        if self._version is not None:
+            self._version = self._positions._version if self._eager() else None
         self._mark_static()
 
     def _mark_static(self) -> None:
@@ -159,14 +159,19 @@ class EvaCache:
         """Allocate space for trees of up to this many nodes. The first tree does so otherwise."""
         if self._holds(nodes := check_integer("nodes", nodes, 0, MAX_LENGTH)):
             return
-        if self._drafts_captured:
+        if self._drafts and is_held(self._drafts[-1]):
             raise ValueError(
-                f"a CUDA graph holds the cache's space for {self._drafts[0].shape[2]} nodes, got "
+                f"a graph holds the cache's space for {self._drafts[0].shape[2]} nodes, got "
                 f"{nodes} nodes or parents; call cache.reserve({nodes}) before capturing"
             )
         (batch, heads, _, key), value = self._keys.shape, self._values.shape[3]
         capacity, wide = cdiv(max(nodes, 1), _NODES) * _NODES, accumulator(self._keys.dtype)
-        with torch.inference_mode(False):
+        # A tracer would leave fake tensors in a real cache. Only Dynamo replaces them afterwards.
+        real = not torch.compiler.is_dynamo_compiling() and type(self._keys) is Tensor
+        with (
+            _disable_current_modes() if real else contextlib.nullcontext(),
+            torch.inference_mode(False),
+        ):
             drafts = Drafts(
                 k=self._keys.new_zeros(batch, heads, capacity, key),
                 v=self._keys.new_zeros(batch, heads, capacity, value),
@@ -175,9 +180,9 @@ class EvaCache:
                 parents=self._positions.new_zeros(batch, capacity),
                 scored=self._positions.new_zeros(batch, 2),
             )
-        if not self._capturing():  # a graph would read the old tensors after they are freed
-            for new, old in zip(drafts, self._drafts, strict=False):
-                new[tuple(slice(size) for size in old.shape)] = old
+            if not capturing(self._keys):  # a replay would read tensors that have been freed
+                for new, old in zip(drafts, self._drafts, strict=False):
+                    new[tuple(slice(size) for size in old.shape)] = old
         self._drafts = list(drafts)
         self._mark_static()
 
@@ -203,16 +208,19 @@ class EvaCache:
             raise ValueError("nodes must come from a tree: first call eva_decode with parents")
         backend, scale = self._scoring
         cache = self._keys, self._values, self._positions, scale, *self._sizes[3:]
-        return accept(backend, self._moved("nodes", path), *cache, *self._use_drafts())
+        followed = self._followed()
+        taken = accept(backend, self._moved("nodes", path), *cache, *self._use_drafts())
+        self._follow(followed, empty=False)
+        return taken
 
     def reset(self, rows: int | Sequence[int] | Tensor | None = None) -> None:
         """Empty some rows for new sequences: all, those with these indices, or a bool `[B]`.
 
         An index that is no row raises `ValueError` on the CPU, and on a GPU is ignored.
         """
+        followed = self._followed()
         if rows is None:
             self._positions.zero_()
-            self._note_empty()
         else:
             if (chosen := self._rows("rows", rows, _ROWS)).dtype == torch.bool:
                 check_shape("rows", chosen, "B", self._positions.shape)
@@ -220,6 +228,7 @@ class EvaCache:
                 every = torch.arange(len(self._positions), device=chosen.device)
                 chosen = (every[:, None] == chosen).any(1)
             self._positions.masked_fill_(chosen, 0)
+        self._follow(followed, empty=rows is None)
         if self._drafts:
             scored = Drafts(*self._use_drafts()).scored
             if rows is None:
@@ -227,7 +236,7 @@ class EvaCache:
             else:
                 scored.masked_fill_(chosen[:, None], -1)
         # A CUDA graph may replay this at any time, without the host knowing.
-        self._least = -math.inf if self._capturing() else min(self._least, 0)
+        self._least = min(self._least, 0) if self._eager() else -math.inf
 
     def reorder(self, indices: Sequence[int] | Tensor) -> None:
         """Make each row i a copy of the present row `indices[i]`, as beam search does."""
@@ -237,8 +246,10 @@ class EvaCache:
         if self._drafts:
             drafts = Drafts(*self._use_drafts())
             by_row += drafts.k, drafts.v, drafts.parents, drafts.scored
+        followed = self._followed()
         for x in by_row:
             x.copy_(x.index_select(0, chosen))
+        self._follow(followed, empty=False)
 
     def _lengthened(self, max_len: int) -> "EvaCache":
         """A copy with a larger `max_len` and no drafts. No row may have entered its last window."""
@@ -262,25 +273,35 @@ class EvaCache:
         return len(self._drafts) > 0 and nodes <= self._drafts[0].shape[2]
 
     def _use_drafts(self) -> list[Tensor]:
-        """Once a CUDA graph has their addresses, they must not move."""
-        if self._capturing() and not torch.compiler.is_compiling():
-            self._drafts_captured = True
+        if not torch.compiler.is_dynamo_compiling():
+            scored = self._drafts[-1]
+            # A compiled function allocates in its caller's mode.
+            if scored.is_inference() and not is_held(scored) and self._eager():
+                self._drafts = list(map(_updatable, self._drafts))
+                self._mark_static()
+            hold_if_recorded(self._drafts[-1])
         return self._drafts
 
-    def _capturing(self) -> bool:
-        capturing = torch.compiler.is_compiling() or (
-            self._keys.is_cuda and torch.cuda.is_current_stream_capturing()
-        )
-        if capturing:
-            self._captured = True
-        return capturing
+    def _eager(self) -> bool:
+        """Whether the present call runs now, and only once."""
+        return is_plain(()) and not capturing(self._keys)
 
-    def _note_empty(self) -> None:
-        self._empty_version = None if self._capturing() else self._positions._version
+    def _followed(self) -> bool:
+        """Whether only this object's eager calls have ever changed the positions.
 
-    def _is_empty(self) -> bool:
-        """Whether the host knows, without waiting, that every position is 0."""
-        return not self._captured and self._empty_version == self._positions._version
+        Any other change may have been captured, and a replay would repeat it unseen. It shows in
+        the tensor's version, so a compiled function needs no side effect to report it.
+        """
+        if not self._eager() or self._version is None:
+            return False
+        if self._version != self._positions._version:
+            self._version = None
+        return self._version is not None
+
+    def _follow(self, followed: bool, *, empty: bool) -> None:
+        """Call it after a change, with what `_followed` gave before."""
+        if followed:
+            self._version, self._empty = self._positions._version, empty
 
     def _rows(self, name: str, rows: Any, kind: Any) -> Tensor:
         if isinstance(rows, (int, list, tuple, range)):
@@ -296,7 +317,7 @@ class EvaCache:
 
     def _moved(self, name: str, indices: Tensor) -> Tensor:
         if indices.is_cpu and self._keys.is_cuda:
-            if not torch.compiler.is_compiling() and self._capturing():
+            if capturing(self._keys):
                 raise ValueError(f"{name} must be on the GPU to capture a CUDA graph, got the CPU")
             # The clone lets the caller edit pinned indices while the copy is still queued.
             return indices.clone().to(self._keys.device, non_blocking=True)

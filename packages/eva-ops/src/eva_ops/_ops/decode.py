@@ -9,11 +9,11 @@ from torch import Tensor
 import eva_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
 from eva_ops._cache import EvaCache
 from eva_ops._ops.arguments import check_parameter, check_qkv
-from eva_ops._ops.drafts import NO_GRADIENT, mark_changed, score, score_operator
+from eva_ops._ops.drafts import NO_GRADIENT, allocate_out, mark_changed, score, score_operator
 from eva_ops._problems import Decoding
 from ops_common._runtime.backends import Backend, choose_backend, either_backend, load_backend
 from ops_common._runtime.checks import IDS, OFFSETS, check_shape, check_type, resolve_scale
-from ops_common._runtime.custom_op import define_update, dense_like
+from ops_common._runtime.custom_op import define_update
 from ops_common._runtime.dispatch import is_plain, needs_gradient
 from ops_common._runtime.dtypes import autocast, autocast_type, common_type
 from ops_common._runtime.plans import opaque, planned
@@ -48,10 +48,6 @@ _SCHEMA = (
 )
 
 
-def _allocate(backend: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    return dense_like(q, v.shape[3])
-
-
 @opaque
 def _count(mask: Tensor, counts: Tensor, order: Tensor | None) -> None:
     real = mask.bool()
@@ -69,7 +65,7 @@ def _refuse_overrun(p: Decoding) -> None:
 
 def _decode(backend: str, *fields: Any) -> Tensor:
     q, k, v, mu, phi, mask, keys, values, positions, *settings = fields
-    module, out = load_backend("eva_ops", backend, q), _allocate(backend, q, k, v)
+    module, out = load_backend("eva_ops", backend, q), allocate_out(backend, q, k, v)
     counts = order = None
     if mask is not None:
         counts = positions.new_empty(positions.shape)
@@ -84,7 +80,7 @@ def _decode(backend: str, *fields: Any) -> Tensor:
     return out
 
 
-_operator = define_update("eva_decode", _SCHEMA, either_backend(_decode), _allocate, NO_GRADIENT)
+_operator = define_update("eva_decode", _SCHEMA, either_backend(_decode), allocate_out, NO_GRADIENT)
 
 
 def _check(tensors: Sequence[Any], scale: Any, sizes: Sequence[int]) -> _Call:
@@ -131,8 +127,7 @@ def _cast(p: _Call) -> _Call:
 def _run(
     tensors: Sequence[Any], scale: Any, backend: Any, sizes: list[int], empty: bool = False
 ) -> Tensor:
-    plain = is_plain(tensors)
-    if plain and not needs_gradient(tensors):
+    if is_plain(tensors) and not needs_gradient(tensors):
         settings = scale, backend, autocast_type(tensors[0]), empty
         try:
             out = _check_and_launch(settings, sizes, *tensors)
@@ -142,10 +137,7 @@ def _run(
             return out
     p, tree = _check(tensors, scale, sizes), tensors[9:]
     cast, backend = _cast(p), choose_backend(backend, p.keys)
-    if tree:
-        out = score_operator(backend, *cast, *tree)
-    else:
-        out = _operator(backend, *cast, empty and plain)  # a trace would keep it for later calls
+    out = score_operator(backend, *cast, *tree) if tree else _operator(backend, *cast, empty)
     return out.to(autocast(p.v).dtype)
 
 
@@ -203,10 +195,11 @@ def eva_decode(
         check_qkv(q, k, v)
     if parents is not None:
         return _score_tree((*tensors, parents), scale, backend, cache)
-    certain = not cache._capturing() and attention_mask is None
+    certain, followed = attention_mask is None and cache._eager(), cache._followed()
     if certain and (end := max(cache._least, 0) + q.shape[2]) > cache.max_len:
         raise _overrun(cache.max_len, f"at least {end} tokens")
-    out = _run(tensors, scale, backend, cache._sizes, certain and cache._is_empty())
+    out = _run(tensors, scale, backend, cache._sizes, certain and followed and cache._empty)
+    cache._follow(followed, empty=False)
     if certain:
         cache._least += q.shape[2]
     return out

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from eva_ops._problems import UNUSED, Decoding, Drafts, Tree
 from eva_ops._torch.drafts import bad_parents, bad_steps
@@ -24,8 +25,29 @@ _DRAFTS = [f"draft_{name}" for name in Drafts._fields]
 
 @opaque
 def mark_changed(positions: Tensor) -> None:
-    """A kernel's writes don't count in a tensor's version, which `EvaCache._is_empty` reads."""
+    """A kernel's writes don't count in a tensor's version, which `EvaCache._followed` reads."""
     torch.autograd.graph.increment_version(positions)
+
+
+def capturing(x: Tensor) -> bool:
+    """Whether work on `x` now goes into a CUDA graph."""
+    compiling = torch.compiler.is_compiling()
+    return x.is_cuda and not compiling and torch.cuda.is_current_stream_capturing()
+
+
+@opaque
+def hold_if_recorded(scored: Tensor) -> None:
+    """Once a CUDA graph or a trace has the drafts, they must not move.
+
+    The mark is on their last tensor, since a capture of a compiled function reaches only the
+    operators, and not the cache.
+    """
+    if capturing(scored) or (not is_plain(()) and get_proxy_mode() is not None):
+        vars(scored)["held_by_graph"] = True
+
+
+def is_held(scored: Tensor) -> bool:
+    return hasattr(scored, "held_by_graph")
 
 
 @opaque
@@ -38,16 +60,17 @@ def _refuse_bad_parents(tree: Tree) -> None:
         )
 
 
-def _allocate_out(backend: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+def allocate_out(backend: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return dense_like(q, v.shape[3])
 
 
 def score(backend: str, *fields: Any) -> Tensor:
     """The fields are those of `eva_decode`'s operator, the parents, and the `Drafts`."""
     q, k, v, mu, phi, mask, keys, values, positions, scale, window, chunk, max_len = fields[:13]
-    module, out = load_backend("eva_ops", backend, q, "drafts"), _allocate_out(backend, q, k, v)
+    module, out = load_backend("eva_ops", backend, q, "drafts"), allocate_out(backend, q, k, v)
     real = None if mask is None else mask.new_empty(mask.shape, dtype=torch.bool).copy_(mask)
     tree, drafts = Tree(fields[13], real), Drafts(*fields[14:])
+    hold_if_recorded(drafts.scored)
     if out.is_cpu:
         _refuse_bad_parents(tree)
     if 0 in out.shape:
@@ -64,7 +87,7 @@ score_operator = define_update(
     f"Tensor keys, Tensor values, Tensor positions, {_SETTINGS}, Tensor parents, "
     + ", ".join(f"Tensor({alias}!) {name}" for alias, name in zip("abcdef", _DRAFTS, strict=True)),
     either_backend(score),
-    _allocate_out,
+    allocate_out,
     NO_GRADIENT,
 )
 
@@ -98,6 +121,7 @@ def _accept(backend: str, nodes: Tensor, *fields: Any) -> Tensor:
         return counts.zero_()
     if nodes.is_cpu:
         _refuse_bad_paths(nodes, p.positions, drafts)
+    hold_if_recorded(drafts.scored)
     mark_changed(p.positions)
     module.accept(counts, p, nodes, drafts)
     return counts

@@ -103,14 +103,15 @@ def _attend_as_in_training(p: Decoding, out: Tensor) -> None:
 def attend_prompt(p: Decoding, progress: Tensor, out: Tensor) -> None:
     batch, heads, length, key = p.q.shape
     config = TABLE.lookup("eva.forward", p.q.itemsize, max(key, p.v.shape[3]))
-    if p.empty and config.gluon:
+    as_in_training = p.empty and config.gluon
+    if as_in_training:
         _attend_as_in_training(p, out)
-        return
     # Starting inside a window can take one more.
     slots = count_slots(length, p.window, config.resident, packed=False) + 1
     launch(
         _eva_prompt,
-        (slots * batch * heads,),
+        # An empty grid compiles it, so a warm-up on a new cache serves a later capture or piece.
+        (0 if as_in_training else slots * batch * heads,),
         operand(p.q, config.resident, config.descriptors and p.order is None),
         *streamed(config, p.k, p.v, p.keys, p.values),
         pointer_operand(out),
