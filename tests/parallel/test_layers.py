@@ -121,6 +121,16 @@ def test_every_rank_hears_that_a_layers_shard_has_no_two_halves(ranks):
         assert "x's length must be a multiple of twice window_size 8, got 15" in str(error)
 
 
+def call_eva_on_a_padded_shard(group):
+    build("eva")(torch.ones(1, 8, WIDTH), attention_mask=torch.ones(1, 8).bool(), cp_group=group)
+
+
+def test_a_padded_shard_of_eva_is_pointed_to_doc_ids(ranks):
+    for error in ranks(2, call_eva_on_a_padded_shard):
+        assert isinstance(error, ValueError)
+        assert "the id 0 in doc_ids" in str(error)
+
+
 def decode_after_a_sharded_prompt(group, name, x):
     layer = build(name)
     cache = layer.new_cache(1, 13)

@@ -339,6 +339,8 @@ def test_the_models_own_cache_is_taken_over_and_can_be_copied_and_reordered(code
         out = model(rows.flip(0)[:, 13:], use_cache=True, past_key_values=cache)
         with pytest.raises(ValueError, match="past_key_values was filled without"):
             model(x, use_cache=True, past_key_values=stock(4))
+        with pytest.raises(ValueError, match=r"past_key_values must have .* 1 rows, got 2"):
+            model(x, use_cache=True, past_key_values=cache)
     assert_close([out], [solo(model, rows.flip(0))[:, :, 13:]])
 
 

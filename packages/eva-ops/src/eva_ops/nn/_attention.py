@@ -132,11 +132,13 @@ class EvaAttention(nn.Module):
         """
         call = Call(cache, cu_seqlens, cp_group)
         with failing_together(cp_group):
+            for name, value in {"doc_ids": doc_ids, "cp_group": cp_group}.items():
+                if value is not None and attention_mask is not None:
+                    raise ValueError(
+                        f"{name} cannot be used with attention_mask; give padding the id 0 in "
+                        "doc_ids"
+                    )
             check_call(x, self.hidden_size, call, attention_mask)
-            if doc_ids is not None and attention_mask is not None:
-                raise ValueError(
-                    "doc_ids cannot be used with attention_mask; give padding the id 0"
-                )
             if cache is not None:
                 self._check_cache(call, x, doc_ids)
             check_shard("x", x.shape[1], self.window_size, cu_seqlens, cp_group, cp_layout)

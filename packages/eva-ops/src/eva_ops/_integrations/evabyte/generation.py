@@ -59,7 +59,12 @@ def default_positions(rows: Tensor, real: Tensor | None, cache: Any) -> Tensor:
         real = torch.ones(rows.shape[:2], dtype=torch.bool, device=rows.device)
     positions = real.cumsum(1) - 1
     if cache is not None and cache.get_seq_length() > 0:
-        positions += adopted(cache).eva_caches[0].positions.to(rows.device)[:, None]
+        earlier = adopted(cache).eva_caches[0].positions
+        if len(earlier) != len(rows):
+            raise ValueError(
+                f"past_key_values must have input_ids' {len(rows)} rows, got {len(earlier)}"
+            )
+        positions += earlier.to(rows.device)[:, None]
     return positions.clamp(min=0)
 
 
