@@ -314,6 +314,14 @@ def test_the_output_goes_to_out(writing, same_bits, layout, kind):
     assert (buffer[-15:] == 7).all()
 
 
+def test_out_may_overlap_an_input_through_another_storage(writing, same_bits):
+    arguments = writing.example(length=70, key=16, value=16).arguments
+    expected = writing.call(**arguments)
+    buffer = torch.cat([arguments["v"]] * 2, 1)
+    out = torch.from_dlpack(buffer[:, 64:134])
+    same_bits(writing.call(**arguments | {"v": buffer[:, :70]}, out=out), expected)
+
+
 @pytest.mark.parametrize("case", ["odd_values", "short_keys", "autocast", "packed"])
 def test_out_whatever_the_op_computes_in(writing, same_bits, case):
     sizes = {"key": 8 if case == "short_keys" else 16, "value": 9 if case == "odd_values" else 16}
@@ -390,6 +398,19 @@ def test_it_all_compiles_whole(chunked, same_bits, invariant):
         results = compiled(**arguments, backend=chunked.backend)
         same_bits(results, chunked.call(**everything(eager, batch_invariant=invariant)))
         same_bits((arguments["out"], batch.pool), results[:2])
+
+
+@pytest.mark.parametrize("name", taking("out"))
+def test_rows_compile_whole_with_dynamic_sizes(name, device, same_bits):
+    op = Op(name, "torch", device, torch.float32)
+    batch, eager = (Batch(op, (5, 5), packed=False) for _ in range(2))
+    options = {"state_indices": [3, 2], "pad_slot_id": 2, "scale": 0.5}
+    options |= {"batch_invariant": True} if name in NAMES else {}
+    out = torch.empty_like(batch.example.arguments["v"])
+    torch.compiler.reset()
+    compiled = torch.compile(op.call, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(**batch.arguments(**options), out=out)
+    same_bits((out, batch.pool), eager.call(**options))
 
 
 @pytest.mark.gpu

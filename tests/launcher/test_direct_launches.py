@@ -123,7 +123,7 @@ def test_a_plan_serves_a_prefill_as_triton_would(cuda, launches_of):
         example = op.example(length=length, heads=2, key=128, value=128)
         example = op.packed(example, *range(count), length).replace(
             initial_state=pool,
-            state_indices=torch.arange(count),
+            state_indices=torch.arange(count + 1)[length % 2 :][:count],
             checkpoint_every=128,
             out=torch.empty_like(example.arguments["v"]),
         )

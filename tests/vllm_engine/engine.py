@@ -31,6 +31,7 @@ SCENARIOS = {
 }
 CPU_OPTIONS = {
     "enforce_eager": True,
+    "kv_cache_memory_bytes": 2**23,
     "distributed_executor_backend": "uni",
     "compilation_config": {"custom_ops": ["none"]},
 }
@@ -96,6 +97,13 @@ def count_our_steps():
     layer.GatedDeltaNet._forward_core = counted
 
 
+def warm_up(net):
+    """As vLLM's profile run does on a GPU. If that has run, this does nothing."""
+    layer = net.model.layers[0].linear_attn
+    with torch.inference_mode():
+        layer._warmup_prefill_kernels(layer.conv1d.weight.data.new_zeros(130, layer.conv_dim), 0)
+
+
 def prompts():
     """Two rounds. One prompt is longer than a step, and the second round shares its prefix."""
     choose = random.Random(0)
@@ -138,10 +146,11 @@ def generate(model, scenario):
         max_model_len=512,
         max_num_seqs=3,
         max_num_batched_tokens=192,
-        kv_cache_memory_bytes=2**23,
         gpu_memory_utilization=0.1,
         **SCENARIOS[scenario] | ({} if torch.cuda.is_available() else CPU_OPTIONS),
     )
+    if os.environ.get("WY_OPS_VLLM"):
+        engine.apply_model(warm_up)
     steps.clear()
     sampling = [
         SamplingParams(temperature=0, max_tokens=n, logprobs=0, detokenize=False)

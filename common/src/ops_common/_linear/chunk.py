@@ -49,9 +49,16 @@ from ops_common._runtime.problems import (
 from ops_common._runtime.varlen import for_kernels, own_cu_seqlens
 
 
-def copy_or_zero(target: Tensor | None, source: Tensor | None) -> None:
+def _copy_or_zero(target: Tensor | None, source: Tensor | None) -> None:
     if target is not None:
         target.zero_() if source is None else target.copy_(source)
+
+
+def fill_without_tokens(call: Forward) -> None:
+    call.out.zero_()
+    _copy_or_zero(call.final_state, call.p.initial_state)
+    if call.checkpoints is not None:
+        call.checkpoints.states.zero_()
 
 
 def _agree(shard: Shard, p: Any, settings: dict[str, Any]) -> None:
@@ -220,8 +227,7 @@ class Chunked:
             if cp and final_state is not None:
                 share_final(cp, final_state)
         else:
-            out.zero_()
-            copy_or_zero(final_state, p.initial_state)
+            fill_without_tokens(Forward(p, None, None, out, final_state))
         return outputs
 
     def _save(self, ctx: Any, outputs: list[Tensor], *args: Any) -> list[Tensor]:
@@ -267,5 +273,5 @@ class Chunked:
         else:
             for x in outputs:
                 x.zero_()
-            copy_or_zero(grads.initial_state, d_final_state)
+            _copy_or_zero(grads.initial_state, d_final_state)
         return outputs

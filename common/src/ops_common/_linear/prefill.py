@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ops_common._linear._torch.prefill import forward_with_pool
-from ops_common._linear.chunk import Chunked, copy_or_zero
+from ops_common._linear.chunk import Chunked, fill_without_tokens
 from ops_common._linear.pools import (
     PoolIndices,
     check_slots,
@@ -21,7 +21,7 @@ from ops_common._linear.pools import (
     with_local,
     with_pool_axes,
 )
-from ops_common._linear.problem import Checkpoints, Forward, inputs, state_shape, tensor_axes
+from ops_common._linear.problem import Checkpoints, Forward, state_shape, tensor_axes, token_inputs
 from ops_common._linear.split import LARGEST_CHUNK
 from ops_common._runtime.backends import either_backend
 from ops_common._runtime.checks import MAX_LENGTH, check_flag, check_integer, check_length
@@ -65,9 +65,7 @@ def _batch_invariant(p: Any) -> Any:
     if p.cu_seqlens is None:
         batch, length = p.v.shape[:2]
         check_length("a batch with batch_invariant", batch * length)
-        rows = {
-            n: x.flatten(0, 1)[None] for n, x in inputs(p).items() if x is not None and x.dim() > 2
-        }
+        rows = {name: x.flatten(0, 1)[None] for name, x in token_inputs(p).items()}
         cu_seqlens = torch.arange(batch + 1, dtype=torch.int32, device=p.v.device) * length
         p = p._replace(**rows, cu_seqlens=cu_seqlens)
     return p._replace(batch_invariant=True)
@@ -223,13 +221,11 @@ class Prefill:
             out, output_final_state, every, *args
         )
         call = Forward(p, None, None, out, final_state if output_final_state else None)
-        if not has_tokens(p.v, p.cu_seqlens):
-            out.zero_()
-            checkpoints.zero_()
-            copy_or_zero(call.final_state, p.initial_state)
-            return results
         if every is not None:
             call = call._replace(checkpoints=Checkpoints(checkpoints, every))
+        if not has_tokens(p.v, p.cu_seqlens):
+            fill_without_tokens(call)
+            return results
         if indices.state_indices is not None:
             call = call._replace(final_state=p.initial_state, indices=indices)
         if backend == "triton":

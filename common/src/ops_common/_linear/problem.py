@@ -59,6 +59,14 @@ def inputs(p: Any) -> dict[str, Any]:
     return {name: getattr(p, name) for name in input_names(p.__class__)}
 
 
+def token_inputs(p: Any) -> dict[str, Tensor]:
+    """The inputs that are `[B, T, …]`. Unlike `inputs`, `torch.compile` can trace this."""
+    fields = zip(p._fields, p, strict=True)
+    return {
+        n: x for n, x in fields if isinstance(x, Tensor) and x.dim() > 2 and n != "initial_state"
+    }
+
+
 def tensor_axes(p: Any) -> dict[str, str]:
     """A letter for each axis of each tensor, as `on_local_shards` takes them."""
     given = {name: x for name, x in p._asdict().items() if isinstance(x, Tensor)}

@@ -26,10 +26,6 @@ def _parse(args: tuple[Any, ...]) -> tuple[Convolution, tuple[Any, ...]]:
     return take(Convolution, rest), tuple(rest)
 
 
-def _with_checked_offsets(backend: str, p: Convolution) -> Convolution:
-    return p._replace(cu_seqlens=host_checked(p.cu_seqlens, p.x, backend))
-
-
 def _allocate(backend: str, training: bool, *args: Any) -> list[Tensor]:
     """y and any final state. In training, also copies of what the caller may later edit."""
     p, (output_final_state,) = _parse(args)
@@ -61,7 +57,8 @@ def _forward(backend: str, training: bool, *args: Any) -> list[Tensor]:
 
 def _run(backend: str, training: bool, *args: Any) -> list[Tensor]:
     p, rest = _parse(args)
-    return _forward(backend, training, *_with_checked_offsets(backend, p), *rest)
+    p = p._replace(cu_seqlens=host_checked(p.cu_seqlens, p.x, backend))
+    return _forward(backend, training, *p, *rest)
 
 
 def _allocate_grads(backend: str, *args: Any) -> list[Tensor]:
@@ -124,7 +121,8 @@ def _fill_with_pool(backend: str, *args: Any) -> Tensor:
 
 def _run_with_pool(backend: str, pool: Tensor, *args: Any) -> Tensor:
     p, rest = _parse(args)
-    p, indices = _with_checked_offsets(backend, p._replace(initial_state=pool)), PoolIndices(*rest)
+    p = p._replace(initial_state=pool, cu_seqlens=host_checked(p.cu_seqlens, p.x, backend))
+    indices = PoolIndices(*rest)
     check_slots(pool, indices, p.x, p.cu_seqlens)
     return _fill_with_pool(backend, *p, *indices)
 

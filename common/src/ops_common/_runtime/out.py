@@ -28,7 +28,7 @@ def check_out(out: Any, v: Tensor, inputs: Sequence[Any]) -> None:
         raise ValueError(f"out must have no expanded axis, got strides {list(out.stride())}")
     if any_dtensor((out, *inputs)):
         raise ValueError("out cannot be used with DTensors, got both")
-    if needs_gradient((out, *inputs)):
+    if needs_gradient([x for x in (out, *inputs) if isinstance(x, Tensor)]):
         raise ValueError(
             "out cannot be used with gradients, got a tensor that requires one; "
             "call the op under torch.no_grad()"
@@ -42,8 +42,9 @@ def is_direct(out: Tensor, inputs: Sequence[Any]) -> bool:
     """Whether a kernel can write to a checked `out` while it is still reading the inputs."""
     if not (is_plain((out, *inputs)) and out.is_contiguous() and out.data_ptr() % ALIGNMENT == 0):
         return False
-    storage = out.untyped_storage().data_ptr()
-    return all(x.untyped_storage().data_ptr() != storage for x in inputs if isinstance(x, Tensor))
+    start, end = out.data_ptr(), out.data_ptr() + out.nbytes
+    storages = (x.untyped_storage() for x in inputs if isinstance(x, Tensor))
+    return all(end <= x.data_ptr() or x.data_ptr() + x.nbytes() <= start for x in storages)
 
 
 def copy_out(out: Tensor, result: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ops_common._kernels.operands import aligned, operand, packed_operand, staged
 from ops_common._linear._kernels.chunks import fill_chunk_table, find_chunks
 from ops_common._linear._kernels.context_parallel import exchange
-from ops_common._linear._kernels.prefill import Prefill, PrefillKernels
+from ops_common._linear._kernels.prefill import PrefillKernels, PrefillTables
 from ops_common._linear._kernels.segments import SplitPoints
 from ops_common._linear._kernels.state_io import StateIO, state_operand, values_first
 from ops_common._linear.batch_split import batch_part, batch_parts, scratch_like
@@ -62,7 +62,7 @@ class Scan(NamedTuple):
     """Each chunk's incoming state, for the gradient kernels."""
     updates: Tensor | None = None
     """Each token's update U, likewise."""
-    prefill: Prefill = Prefill()
+    prefill: PrefillTables = PrefillTables()
 
     @property
     def first_pass(self) -> bool:
@@ -149,7 +149,7 @@ class Call:
     def scan_segments(self: _Call, launch: Callable[[_Call, Scan], None], scan: Scan) -> None:
         """The three steps of `segments`. Other ranks' states come in between the first two."""
         if self._splittable:
-            pool = Prefill(scan.prefill.pool_slots)
+            pool = PrefillTables(scan.prefill.pool_slots)
             launch(self, Scan(scan.values, scan.h_in, scan.h_split, scan.reverse, prefill=pool))
         if self._cp is not None:
             exchange(self._cp, self.splits, scan.h_split, self.saved.transitions, scan.reverse)

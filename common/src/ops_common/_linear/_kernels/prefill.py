@@ -36,7 +36,7 @@ _BLOCK = tl.constexpr(256)
 _STRIPES, _ROWS = 32, 16
 
 
-class Prefill(NamedTuple):
+class PrefillTables(NamedTuple):
     """A scan's tables, in int32, and its checkpoints. A negative entry means none."""
 
     pool_slots: Tensor | None = None
@@ -74,9 +74,11 @@ def _first_checkpoint(
         return tl.sum(counts)
 
 
-@triton.jit(do_not_specialize=["length", "sequences", "pool_size", "every"])
+@triton.jit(do_not_specialize=["slots", "resuming", "length", "sequences", "pool_size", "every"])
 def _prefill_tables(
-    requests: Requests,
+    slots: Value,
+    resuming: Value,
+    encoded: Value,
     cu_seqlens: Value,
     pool_slots: Value,
     fillers: Value,
@@ -88,11 +90,24 @@ def _prefill_tables(
     every: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:
-    """A program takes a sequence. One more finds where the unused checkpoints start."""
+    """A program takes a sequence. One more finds where the unused checkpoints start.
+
+    Servers slice `slots` and `resuming` anywhere. Inside a tuple, each alignment of theirs would be
+    compiled anew, so only their `encoded` strides and the padding slot come in one.
+    """
     sequence = tl.program_id(0)
     real = sequence < sequences
     start, stop = _tokens(cu_seqlens, sequence, real, length)
     if pool_slots is not None:
+        requests = Requests(
+            None if cu_seqlens is None else (cu_seqlens, encoded[0]),
+            (slots, encoded[1]),
+            None,
+            None if resuming is None else (resuming, encoded[2]),
+            None,
+            encoded[3],
+            None,
+        )
         slot, live, filler = open_request(
             requests, sequence, sequences, start, stop, pool_size, 1, _BLOCK
         )
@@ -184,12 +199,12 @@ class PrefillKernels:
     """Making one launches the first kernel. Call `finish` after the scan."""
 
     def __init__(self, call: Forward, chunks: Chunks) -> None:
-        self._call, self.scan, empty = call, Prefill(), call.out.new_empty
+        self._call, self.scan, empty = call, PrefillTables(), call.out.new_empty
         tables: dict[str, Any] = dict.fromkeys(["pool_slots", "fillers", "first_checkpoints"])
         if call.indices is not None:
             tables["pool_slots"] = empty(chunks.sequences, 2, dtype=torch.int32)
             tables["fillers"] = empty(chunks.sequences, dtype=torch.float32)
-            self.scan = Prefill(tables["pool_slots"])
+            self.scan = PrefillTables(tables["pool_slots"])
         if call.checkpoints is not None:
             tables["first_checkpoints"] = empty(chunks.sequences + 1, dtype=torch.int32)
             self.scan = self.scan._replace(
@@ -202,10 +217,15 @@ class PrefillKernels:
             "length": chunks.length,
             "sequences": chunks.sequences,
         }
+        indices = call.indices or NO_POOL
+        requests = requests_operand(chunks.cu_seqlens, indices)
+        strided = requests.cu_seqlens, requests.state_indices, requests.has_initial_state
         launch(
             _prefill_tables,
             (chunks.sequences + 1,),
-            requests_operand(chunks.cu_seqlens, call.indices or NO_POOL),
+            indices.state_indices,
+            indices.has_initial_state,
+            (*(x and x[1] for x in strided), requests.pad_slot_id),
             checkpoint_rows=self.scan.checkpoint_rows,
             pool_size=0 if call.indices is None else call.p.initial_state.shape[0],
             every=0 if call.checkpoints is None else call.checkpoints.every,

@@ -33,7 +33,7 @@ class StateIO(NamedTuple):
     h_out: Value
     transitions: Value
     pool_slots: Value
-    """`Prefill` in `prefill` describes the last four."""
+    """`PrefillTables` describes the last four."""
     checkpoints: Value
     checkpoint_rows: Value
     every: Value

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops_common._linear._torch.chunks import Slots, checkpoint_numbers, keys_first
-from ops_common._linear.problem import Forward, inputs
+from ops_common._linear._torch.checkpoints import CheckpointWriter
+from ops_common._linear._torch.chunks import Slots, keys_first
+from ops_common._linear.problem import Forward, token_inputs
 from ops_common._linear.split import LARGEST_CHUNK
 from ops_common._runtime.dtypes import accumulator
 
@@ -27,33 +28,28 @@ def forward_by_chunk(
     """`call.p` is packed, and not yet `activated`. `forward` is the rule's."""
     p, dtype = call.p, accumulator(call.p.v.dtype)
     slots = Slots(p.v.shape[1], p.cu_seqlens, LARGEST_CHUNK, p.v.device)
-    rows = {name: x for name, x in inputs(p).items() if x is not None and x.dim() > 2}
     h_in = keys_first(p, p.initial_state)
     state = h_in[:1].to(dtype)
-    # Whatever is no token, or no checkpoint, goes to a spare first row.
+    # Whatever is no token goes to a spare first row.
     out = p.v.new_zeros(1 + p.v.shape[1], *p.v.shape[2:], dtype=dtype)
-    if call.checkpoints is not None:
-        numbers = slots.checkpoint_numbers(checkpoint_numbers(p, call.checkpoints.every))[0]
-        checkpoints = state.new_zeros(1 + len(call.checkpoints.states), *state.shape[1:])
+    checkpoints = CheckpointWriter(call)
+    rows = checkpoints.rows(slots)
 
     for slot in range(slots.count):
         tokens, filled = slots.token[slot], slots.filled[slot]
         state = _dense(slots.restart(slot, state, h_in, slots.opens).to(dtype))
-        chunk = {name: _dense(x[:, tokens]) for name, x in rows.items()}
+        chunk = {name: _dense(x[:, tokens]) for name, x in token_inputs(p).items()}
         x = activated(
             p._replace(**chunk, initial_state=state, cu_seqlens=None, state_v_first=False)
         )
-        for tensor in inputs(x).values():
-            if tensor is not None:
-                tensor.masked_fill_(~filled.view(-1, *[1] * (tensor.dim() - 2)), 0)
+        for tensor in token_inputs(x).values():
+            tensor.masked_fill_(~filled.view(-1, *[1] * (tensor.dim() - 2)), 0)
         values, state = torch.empty_like(x.v), torch.empty_like(state)
         forward(Forward(x, None, None, values, state))
         out[(1 + tokens) * filled] = values[0]
         if call.final_state is not None:
             keys_first(p, call.final_state)[slots.sequence[slot : slot + 1]] = state
-        if call.checkpoints is not None:
-            checkpoints[numbers[slot : slot + 1]] = state
+        checkpoints.keep(None if rows is None else rows[:, slot], state)
 
     call.out.copy_(out[None, 1:])
-    if call.checkpoints is not None:
-        keys_first(p, call.checkpoints.states).copy_(checkpoints[1:])
+    checkpoints.finish()

@@ -59,14 +59,6 @@ def token_owners(rows: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tenso
     return owner.relu(), tokens < cu_seqlens[-1]
 
 
-def checkpoint_numbers(p: Any, every: int) -> Tensor:
-    """`[B, T]`: the checkpoint that follows a token, counting from 1. It is 0 for most tokens."""
-    owner, used = token_owners(p.v, p.cu_seqlens)
-    count = 1 + torch.arange(owner.shape[1], device=owner.device)
-    due = used & ((count if p.cu_seqlens is None else count - p.cu_seqlens[owner]) % every == 0)
-    return due.flatten().cumsum(0).view_as(due) * due
-
-
 class Slots:
     """Moves tensors between `[B, T, H, …]` and `[B, slots, H, chunk, …]`.
 
@@ -120,10 +112,6 @@ class Slots:
 
     def write(self, target: Tensor, x: Tensor) -> None:
         target.copy_(self.scatter(x))
-
-    def checkpoint_numbers(self, by_token: Tensor) -> Tensor:
-        """`[B, slots]`, from the function of this name. A chunk has at most one checkpoint."""
-        return self.gather(by_token[..., None]).sum((2, 3))
 
     def restart(self, slot: int, state: Tensor, h_in: Tensor, edges: Tensor) -> Tensor:
         """`state`, or its sequence's entry of `h_in` if the slot is one of `edges`."""

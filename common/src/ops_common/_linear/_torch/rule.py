@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ops_common._linear._torch.chunks import Slots, checkpoint_numbers, keys_first, slot_groups
+from ops_common._linear._torch.checkpoints import CheckpointWriter
+from ops_common._linear._torch.chunks import Slots, slot_groups
 from ops_common._linear.context_parallel import ContextParallel, scan_across
 from ops_common._linear.problem import Backward, Forward
 
@@ -64,21 +65,14 @@ class ChunkedRule(abc.ABC):
 
     @classmethod
     def forward(cls, call: Forward) -> None:
-        p, checkpoints = call.p, call.checkpoints
-        if checkpoints is not None:
-            numbers = checkpoint_numbers(p, checkpoints.every)
-            states = keys_first(p, checkpoints.states)
-            # The chunks that end in no checkpoint write to a spare first row.
-            kept = states.new_zeros(1 + len(states), *states.shape[1:])
+        p, checkpoints = call.p, CheckpointWriter(call)
         for slots in slot_groups(p.v, p.cu_seqlens, cls.CHUNK, whole=call.cp is not None):
             x, h_in = cls(p, slots), slots.read_states(p, p.initial_state)
             states, updates, outgoing = x._scan(x.v, h_in, call.cp, reverse=False)
             slots.write(call.out, x.output(states, updates))
             slots.write_states(p, call.final_state, outgoing, slots.last)
-            if checkpoints is not None:
-                kept[slots.checkpoint_numbers(numbers)] = outgoing
-        if checkpoints is not None:
-            keys_first(p, checkpoints.states).copy_(kept[1:])
+            checkpoints.keep(checkpoints.rows(slots), outgoing)
+        checkpoints.finish()
 
     @classmethod
     def backward(cls, call: Backward) -> None:

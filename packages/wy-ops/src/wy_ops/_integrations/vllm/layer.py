@@ -26,6 +26,7 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from ops_common._linear.split import LARGEST_CHUNK
 from ops_common._modules.conv import causal_conv1d
+from wy_ops._integrations.vllm.warm_up import made_up_steps
 from wy_ops._ops.chunk import chunk_gated_delta_rule
 from wy_ops._ops.fused_recurrent import fused_recurrent_gated_delta_rule
 
@@ -48,6 +49,8 @@ def _checkpoint_rows(offsets: list[int], lengths: list[int], every: int) -> list
 class GatedDeltaNet(QwenGatedDeltaNetAttention):  # type: ignore[misc]
     # Otherwise the checkpoints' common interval could be as short as one chunk.
     requires_grid_checkpoint_alignment = True
+    kv_cache: Any
+    _prefill_kernels_warmed_up: bool
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_platform()
@@ -59,7 +62,6 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):  # type: ignore[misc]
         for name, used in lacking.items():
             if used:
                 raise ValueError(f"WY_OPS_VLLM=1 cannot be used with {name}, got both")
-        self._warmed_up = False
 
     def get_cache_checkpoint_alignment(self) -> int | None:
         return LARGEST_CHUNK if self.cache_config.enable_prefix_caching else None
@@ -196,25 +198,17 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):  # type: ignore[misc]
     def _warmup_prefill_kernels(self, qkv: Tensor, v_dim: int) -> None:
         """vLLM sizes its cache by a first step that has no metadata and the most tokens.
 
-        Running a prefill then compiles its kernels, and counts their scratch memory.
+        Running prefills then compiles their kernels, and counts their scratch memory.
         """
-        if self._warmed_up:
+        if self._prefill_kernels_warmed_up:
             return
-        self._warmed_up, length = True, len(qkv)
-        convolved = qkv.new_zeros(qkv.shape)
-        gates = qkv.new_zeros(length, self.num_v_heads // self.tp_size)
-        pool = qkv.new_zeros(1, *self.get_state_shape()[1], dtype=self.get_state_dtype()[1])
-        cu_seqlens = torch.tensor([0, length], dtype=torch.int32, device=qkv.device)
-        intervals: list[int | None] = [None]
-        if self._exports_checkpoints:
-            intervals.append(get_mamba_prefill_checkpoint_grid(self.vllm_config))
-        for every in intervals:
-            self._rule(
-                chunk_gated_delta_rule,
-                [convolved, gates, gates],
-                initial_state=pool,
-                cu_seqlens=cu_seqlens,
-                state_indices=cu_seqlens[:1],
-                has_initial_state=cu_seqlens[:1].bool(),
-                checkpoint_every=every,
-            )
+        self._prefill_kernels_warmed_up = True
+        gates = qkv.new_zeros(len(qkv), self.num_v_heads // self.tp_size)
+        out = qkv.new_empty(*gates.shape, self.head_v_dim)
+        config, caches = self.vllm_config, getattr(self, "kv_cache", ())
+        every = get_mamba_prefill_checkpoint_grid(config) if self._exports_checkpoints else 0
+        layouts = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
+        self.kv_cache = [qkv.new_zeros(1, *shape, dtype=dtype) for shape, dtype in layouts]
+        for step in made_up_steps(qkv, config.scheduler_config.max_num_seqs, every):
+            self._others(step, [qkv, gates, gates], out)
+        self.kv_cache = caches
