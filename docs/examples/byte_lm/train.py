@@ -10,6 +10,10 @@ from pathlib import Path
 import shards
 import torch
 import torch.distributed as dist
+
+# The optimizer would import this once the process group exists. Its default arguments would then
+# keep the group's threads running until Python exits, which can abort the process.
+import torch.distributed.nn
 from corpus import Corpus, standard_library
 from generate import generate, printable
 from matplotlib.figure import Figure
