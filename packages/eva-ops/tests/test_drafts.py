@@ -368,6 +368,25 @@ def test_drafts_that_a_graph_holds_never_move(monkeypatch, compiled):
     x.accept([[0, 1]])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("method", ["reset", "reorder"])
+def test_a_graph_that_moves_rows_needs_the_space_first(monkeypatch, method, compiled):
+    """Its replay would leave each row with the drafts of the sequence that was there before."""
+    late, early = (Rows("cpu", "torch", [3, 3]) for _ in range(2))
+    early.cache.reserve(6)
+    for x in late, early:
+        torch.compiler.reset()
+        move = getattr(x.cache, method)
+        move = torch.compile(move, fullgraph=True, backend="eager", disable=not compiled)
+        with monkeypatch.context() as patch:
+            patch.setattr("eva_ops._cache.capturing", lambda x: not compiled)
+            move(torch.tensor([0, 1]))
+    with pytest.raises(ValueError, match=r"cache\.reserve\(6\) before making that graph"):
+        late.call(late.tokens(6), parents=[SMALL] * 2)
+    early.call(early.tokens(6), parents=[SMALL] * 2)
+    assert early.cache.accept([[0, 1], [0, -1]]).tolist() == [2, 1]
+
+
 def test_the_first_tree_may_be_exported():
     x = Rows("cpu", "torch", [3])
 

@@ -97,6 +97,8 @@ class EvaCache:
         """No position is below this. It lets the host refuse most overruns without waiting."""
         self._drafts: list[Tensor] = []
         """The fields of `Drafts`, from the first tree on."""
+        self._skips_drafts = False
+        """Whether a graph resets or reorders the rows, and was made before there were drafts."""
         self._scoring: tuple[str, float] | None = None
         """The backend and the scale of the last tree."""
         self._empty = True
@@ -113,7 +115,7 @@ class EvaCache:
         self._drafts, self._scoring, self._version, self._empty = [], None, None, False
         for name, x in state.items():
             setattr(self, name, _updatable(x) if isinstance(x, Tensor) else x)
-        self._drafts = list(map(_updatable, self._drafts))
+        self._drafts, self._skips_drafts = list(map(_updatable, self._drafts)), False
         self._sizes = list(self._sizes[-6:])  # earlier releases pickled the batch size first
         if self._version is not None:
             self._version = self._positions._version if self._eager() else None
@@ -159,6 +161,11 @@ class EvaCache:
         """Allocate space for trees of up to this many nodes. The first tree does so otherwise."""
         if self._holds(nodes := check_integer("nodes", nodes, 0, MAX_LENGTH)):
             return
+        if self._skips_drafts:
+            raise ValueError(
+                "a graph resets or reorders the cache without its drafts, got "
+                f"{nodes} nodes or parents; call cache.reserve({nodes}) before making that graph"
+            )
         if self._drafts and is_held(self._drafts[-1]):
             raise ValueError(
                 f"a graph holds the cache's space for {self._drafts[0].shape[2]} nodes, got "
@@ -235,6 +242,8 @@ class EvaCache:
                 scored.fill_(-1)
             else:
                 scored.masked_fill_(chosen[:, None], -1)
+        elif not self._eager():
+            self._skips_drafts = True
         # A CUDA graph may replay this at any time, without the host knowing.
         self._least = min(self._least, 0) if self._eager() else -math.inf
 
@@ -246,6 +255,8 @@ class EvaCache:
         if self._drafts:
             drafts = Drafts(*self._use_drafts())
             by_row += drafts.k, drafts.v, drafts.parents, drafts.scored
+        elif not self._eager():
+            self._skips_drafts = True
         followed = self._followed()
         for x in by_row:
             x.copy_(x.index_select(0, chosen))
