@@ -2,11 +2,18 @@
 
 import dataclasses
 import functools
+import json
+import math
+import os
 import pkgutil
+import sys
+import time
+import types
 
 import pytest
 import torch
 
+from dplr_ops import chunk_kda
 from tests.benchmarks import __main__ as command
 from tests.benchmarks import (
     changing,
@@ -14,6 +21,7 @@ from tests.benchmarks import (
     curves,
     dplr,
     eva,
+    kda,
     measure,
     modules,
     parallel,
@@ -21,7 +29,7 @@ from tests.benchmarks import (
     schedule,
     wy,
 )
-from wy_ops import compat
+from wy_ops import chunk_gated_delta_rule, compat
 
 SMALL = eva.Row(1, 256, heads=2, head_size=32, window=64, chunk=2, document_ends=(5, 150, 256))
 
@@ -112,13 +120,151 @@ def test_a_block_mask_in_slabs_is_the_whole_one():
     torch.testing.assert_close(found.as_tuple()[2:10], whole.as_tuple()[2:10])
 
 
-def test_the_slow_peers_compile_together_and_after_our_ops():
-    contenders = {"E1": "ab", "G1": "abc", "R1": "ab"}
-    assert command.groups(contenders) == [
-        [("E1", "a"), ("E1", "b")],
-        [("G1", "a"), ("R1", "a")],
-        [("G1", "b"), ("G1", "c"), ("R1", "b")],
+@pytest.fixture
+def packed_peers(monkeypatch):
+    """Our ops behind the interfaces of FlashInfer and cuDNN."""
+
+    def packed(op, q, k, v, g, beta, **options):
+        assert g.dtype == beta.dtype == torch.float32
+        assert all(x.is_contiguous() for x in (q, k, v, g, beta))
+        return op(*(x[None] for x in (q, k, v, g, beta)), **options)[0][0]
+
+    def flashinfer(q, k, v, g, beta, *, max_seqlen, backend, **options):
+        assert max_seqlen == options["cu_seqlens"].diff().max()
+        return packed(chunk_gated_delta_rule, q, k, v, g.log(), beta, **options)
+
+    def cudnn(op, q, k, v, g, beta, cu_seqlens):
+        assert q.shape == k.shape == v.shape
+        return packed(op, q, k, v, g, beta, cu_seqlens=cu_seqlens), None
+
+    prefill = types.SimpleNamespace(chunk_gated_delta_rule=flashinfer)
+    ops = types.SimpleNamespace(
+        gated_delta_net=functools.partial(cudnn, chunk_gated_delta_rule),
+        kimi_delta_attention=functools.partial(cudnn, chunk_kda),
+    )
+    monkeypatch.setitem(sys.modules, "flashinfer.gdn_prefill", prefill)
+    monkeypatch.setitem(sys.modules, "cudnn.linear_attention.ops", ops)
+
+
+GATED = wy.Row(2, 80, 4, 8, 16)
+DOCUMENTS = wy.Row(1, 128, 4, 8, 16, document_ends=(5, 128))
+
+
+@pytest.mark.parametrize(
+    ("row", "contender", "checked"),
+    [
+        (GATED, wy.flashinfer, "out"),
+        (DOCUMENTS, functools.partial(wy.flashinfer, norm=False), "out"),
+        (GATED, wy.cudnn, "out dq dk dv dg dbeta"),
+        (DOCUMENTS, wy.cudnn, "out dq dk dv dg dbeta"),
+        (kda.Row(2, 80, 6, 16), kda.cudnn, "out dq dk dv dg dbeta dA_log ddt_bias"),
+        (kda.Row(2, 80, 6, 16, -5.0), kda.cudnn, "out dq dk dv dg dbeta dA_log ddt_bias"),
+    ],
+)
+def test_ready_made_inputs_give_the_rows_results(row, contender, checked, packed_peers, tmp_path):
+    errors = measure.warm_up(row, contender, True, str(tmp_path), "cpu")["errors"]
+    assert list(errors) == checked.split()
+    assert all(error < 1e-2 for error in errors.values())
+
+
+@pytest.mark.parametrize(
+    ("contender", "keys"),
+    [(wy.flashinfer, {"forward_ms"}), (wy.cudnn, {"forward_ms", "training_ms", "threaded_ms"})],
+)
+def test_a_variation_reaches_ready_made_inputs(contender, keys, packed_peers, monkeypatch):
+    def size(function):
+        found = function()
+        return float((found["out"] if isinstance(found, dict) else found).norm())
+
+    monkeypatch.setattr(measure, "median", size)
+    monkeypatch.setattr(measure, "peak_mib", lambda *args: 1)
+    result = measure.costs(GATED, contender, "cpu")
+    assert result["variations"]["g = 0"].keys() == keys
+    assert ("peak_mib" in result) == ("training_ms" in keys)
+    assert all(result["variations"]["g = 0"][key] > result[key] for key in keys)
+
+
+def test_a_nan_outside_the_checked_heads_shows():
+    def contender(row, inputs):
+        call, poison = wy.delta_rule(row, inputs), torch.zeros(8, 1, dtype=torch.bfloat16)
+        poison[-1] = math.nan
+        return call._replace(run=lambda: call.run() + poison)
+
+    errors, _ = measure.check(GATED, contender, "cpu")
+    assert [name for name, error in errors.items() if math.isnan(error)] == ["out"]
+
+
+def test_a_contender_waits_for_memory(monkeypatch, tmp_path):
+    lengths = []
+
+    def contender(row, inputs):
+        lengths.append(row.length)
+        if len(lengths) in (1, 3):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return wy.delta_rule(row, inputs)
+
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    assert measure.warm_up(DOCUMENTS, contender, True, str(tmp_path), "cpu")["errors"]["out"] < 6e-3
+    assert lengths == [32, 32, 128, 128]
+
+
+@pytest.mark.parametrize(("row", "peers"), [("G1", 2), ("K2", 0), ("R1", 0)])
+def test_absent_peers_are_left_out(row, peers, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name == "flashinfer")
+    assert len(command.ROWS[row].contenders(True, None)) == 1 + peers
+    assert len(command.ROWS[row].contenders(False, None)) == 1
+
+
+def test_the_slow_peers_start_first_and_the_quick_ones_share_a_process():
+    names = "ours", "FlashQLA", "fla", "FlashInfer"
+    entries = [schedule.Entry(name, row, None, False, {}) for row in "12" for name in names]
+    found = [" ".join(x.name + x.row for x in group) for group in schedule.groups(entries)]
+    slow = ["fla1", "fla2", "FlashQLA1", "FlashQLA2"]
+    assert found == [*slow, "ours1", "FlashInfer1 FlashInfer2", "ours2"]
+
+
+@pytest.mark.parametrize(
+    ("timeout", "job", "failure"),
+    [(600, (os._exit, 1), "its process ended"), (0.1, (time.sleep, 600), "out of time")],
+)
+def test_a_worker_survives_an_error_but_not_a_crash_or_a_stall(timeout, job, failure, tmp_path):
+    worker = schedule.Worker([], str(tmp_path))
+    with worker.pool:
+        assert worker.call(600, int, "x")["failure"].startswith("ValueError")
+        assert worker.call(600, dict, {"a": 1}) == {"a": 1}
+        assert worker.call(timeout, *job) == {"failure": failure}
+        assert worker.call(600, dict) == {"failure": "its process ended"}
+
+
+FORWARD_ONLY = {"forward_ms": [1], "first_call_s": 2, "errors": {"out": 1e-3}}
+NAN_GRADIENT = FORWARD_ONLY | {"training_ms": [3], "errors": {"out": 1e-3, "dq": math.nan}}
+PARTIAL = {
+    "floor": {"forward_ms": 0.5, "training_ms": 2},
+    "results": {"a": FORWARD_ONLY, "b": NAN_GRADIENT, "c": {}},
+}
+
+
+def test_the_table_leaves_blank_what_was_not_measured():
+    assert command.table({"rows": {"K2": PARTIAL}}).splitlines()[3:] == [
+        "| K2 | a | 1.00 |  |  |  | 2 | 1.0e-03 |  |",
+        "| K2 | b | 1.00 | 3.00 |  |  | 2 | 1.0e-03 | nan |",
+        "| K2 | c | not run |",
     ]
+
+
+def test_charts_mark_a_missing_backward_and_nan():
+    forward, training = charts.times({"K1": {"results": {"a": {}}}, "K2": PARTIAL}).axes
+    assert [x.get_text().strip() for x in forward.texts] == ["1.00", "1.00"]
+    assert [x.get_text().strip() for x in training.texts] == ["forward only", "3.00, gives NaN"]
+    assert [bar.get_center()[1] for bar in training.patches] == pytest.approx([1])
+    assert forward.get_ylim() == training.get_ylim()
+
+
+def test_the_times_are_redrawn_from_a_report(tmp_path, monkeypatch):
+    (report := tmp_path / "report.json").write_text(json.dumps({"rows": {"K2": PARTIAL}}))
+    monkeypatch.setattr(sys, "argv", ["charts", str(report), str(tmp_path)])
+    charts.main()
+    assert {x.name for x in tmp_path.iterdir()} == {"report.json", "times.png"}
 
 
 def test_charts_leave_out_what_failed(tmp_path):

@@ -11,21 +11,9 @@ import torch
 import triton
 
 from tests.benchmarks import changing, charts, curves, dplr, eva, kda, measure, schedule, wy
-from tests.benchmarks.rows import Contender, Row
+from tests.benchmarks.rows import Row
 
 ROWS: dict[str, Any] = eva.ROWS | wy.ROWS | dplr.ROWS | kda.ROWS
-
-
-def groups(contenders: dict[str, dict[str, Contender]]) -> list[list[tuple[str, str]]]:
-    """The rows and names that run together, sized for 16 cores and an 80 GB GPU.
-
-    The delta rules' peers take minutes to compile, so they all do that at once, after our ops.
-    """
-    found: list[list[tuple[str, str]]] = [[], [], []]
-    for row, names in contenders.items():
-        for place, name in enumerate(names):
-            found[0 if row in eva.ROWS else 1 + (place > 0)].append((row, name))
-    return [group for group in found if group]
 
 
 def floor(row: Row, ceilings: dict[str, float]) -> dict[str, float]:
@@ -36,7 +24,14 @@ def floor(row: Row, ceilings: dict[str, float]) -> dict[str, float]:
 
 
 def _best_times(result: dict[str, Any]) -> list[str]:
-    return [f"{min(result[part]):.2f}" for part in ("forward_ms", "training_ms", "threaded_ms")]
+    parts = "forward_ms", "training_ms", "threaded_ms"
+    return [f"{min(result[part]):.2f}" if part in result else "" for part in parts]
+
+
+def _worst(errors: dict[str, float], of_output: bool) -> str:
+    found = [error for name, error in errors.items() if name.startswith("out") == of_output]
+    # Unlike `max`, a tensor's keeps a NaN.
+    return f"{torch.tensor(found).max():.1e}" if found else ""
 
 
 def table(report: dict[str, Any]) -> str:
@@ -51,11 +46,11 @@ def table(report: dict[str, Any]) -> str:
             if "failure" in r:
                 cells.append([contender, f"failed: {r['failure']}"])
                 continue
-            errors = torch.tensor(list(r["errors"].values()))
-            of_output = torch.tensor([name.startswith("out") for name in r["errors"]])
-            # Unlike `max`, a tensor's keeps a NaN.
-            worst = [f"{errors[part].max():.1e}" for part in (of_output, ~of_output)]
-            costs = [f"{r['peak_mib']:,.0f}", f"{r['first_call_s']:.0f}"]
+            if not r:
+                cells.append([contender, "not run"])
+                continue
+            worst = [_worst(r["errors"], of_output) for of_output in (True, False)]
+            costs = [f"{r['peak_mib']:,.0f}" if "peak_mib" in r else "", f"{r['first_call_s']:.0f}"]
             cells.append([contender, *_best_times(r), *costs, *worst])
             for variation, times in r.get("variations", {}).items():
                 cells.append([f"{contender}, {variation}", *_best_times(times), "", "", "", ""])
@@ -66,9 +61,8 @@ def table(report: dict[str, Any]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument(
-        "--no-peers", action="store_true", help="leave out FlexAttention, fla and FlashQLA"
-    )
+    peers = "leave out FlexAttention, fla, FlashQLA, FlashInfer and cuDNN"
+    parser.add_argument("--no-peers", action="store_true", help=peers)
     files = f"EvaByte's {' and '.join(eva.UPSTREAM_FILES)}, or fla's {wy.UPSTREAM_FILE}"
     parser.add_argument("--upstream", type=Path, help=f"a folder with {files}")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="file to write")
@@ -91,44 +85,45 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU, and PyTorch finds none")
 
-    ceilings = measure.ceilings()
-    measure.free_memory()
+    rows: dict[str, Any] = {
+        row: {"shape": dataclasses.asdict(ROWS[row]), "floor": {}, "results": {}}
+        for row in contenders
+    }
     report: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "triton": triton.__version__,
-        "ceilings": ceilings,
-        "rows": {
-            row: {
-                "shape": dataclasses.asdict(ROWS[row]),
-                "floor": floor(ROWS[row], ceilings),
-                "results": {name: {} for name in contenders[row]},
-            }
-            for row in args.rows
-        },
+        "rows": rows,
     }
-    results = []
-    for group in groups(contenders):
-        entries = [
-            schedule.Entry(
-                ROWS[row],
-                contenders[row][name],
-                swept=args.charts is not None and row in curves.ROWS,
-                result=report["rows"][row]["results"][name],
-            )
-            for row, name in group
-        ]
-        for _ in schedule.run(entries, args.timeout):
-            args.json.write_text(json.dumps(report, indent=1) + "\n")
-        results += [x.result for x in entries]
+    entries = [
+        schedule.Entry(
+            name,
+            ROWS[row],
+            contender,
+            swept=args.charts is not None and row in curves.ROWS,
+            result=rows[row]["results"].setdefault(name, {}),
+        )
+        for row in rows
+        for name, contender in contenders[row].items()
+    ]
+
+    def save() -> None:
+        args.json.write_text(json.dumps(report, indent=1) + "\n")
+
+    with schedule.compiled(entries, args.timeout, save) as jobs:
+        report["ceilings"] = measure.ceilings()
+        measure.free_memory()
+        for row in rows:
+            rows[row]["floor"] = floor(ROWS[row], report["ceilings"])
+        schedule.take_turns(jobs, args.timeout, save)
     print(table(report), flush=True)
     if args.rows == list(ROWS) or args.baseline:
         report["changing"] = changing.run(args.baseline)
-        args.json.write_text(json.dumps(report, indent=1) + "\n")
+        save()
         print(f"\n{changing.table(report['changing'])}")
     if args.charts:
         charts.draw(report["rows"], args.charts)
-    return int(any("failure" in result for result in results))
+    return int(any("failure" in x.result for x in entries))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dplr_ops import chunk_kda
+from tests.benchmarks import packed
 from tests.benchmarks.rows import Call, Contender, Tensors
 
 _CHECKED_HEADS = 4
@@ -65,8 +66,12 @@ class Row:
 
     def contenders(self, peers: bool, upstream: Path | None) -> dict[str, Contender]:
         found: dict[str, Contender] = {"chunk_kda": kda}
-        if peers and importlib.util.find_spec("fla"):
-            found["fla"] = fla
+        for name, package, peer in (
+            ("fla", "fla", fla),
+            ("cuDNN (given norm, gate)", "cudnn", cudnn),
+        ):
+            if peers and importlib.util.find_spec(package):
+                found[name] = peer
         return found
 
 
@@ -81,3 +86,12 @@ def kda(row: Row, inputs: Tensors, function: Callable[..., Any] = chunk_kda) -> 
 
 def fla(row: Row, inputs: Tensors) -> Call:
     return kda(row, inputs, importlib.import_module("fla.ops.kda").chunk_kda)
+
+
+def cudnn(row: Row, inputs: Tensors) -> Call:
+    function = importlib.import_module("cudnn.linear_attention.ops").kimi_delta_attention
+    raw = inputs["g"].float() + inputs["dt_bias"].view(row.heads, row.head_size)
+    rate = inputs["A_log"].exp()[:, None]
+    if row.lower_bound is None:
+        return packed.cudnn(function, inputs, -rate * torch.nn.functional.softplus(raw))
+    return packed.cudnn(function, inputs, row.lower_bound * (rate * raw).sigmoid())

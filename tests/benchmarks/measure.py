@@ -1,12 +1,18 @@
-"""One contender on one row, in a process of its own with empty compiler caches."""
+"""One contender on one row, in a process that starts with empty compiler caches."""
 
+import contextlib
+import dataclasses
+import fcntl
 import gc
+import itertools
+import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 from triton.testing import do_bench
 
@@ -15,6 +21,9 @@ from tests.benchmarks.rows import Call, Contender, Row, Tensors
 
 # A busy H100 reaches its power limit and slows by up to 13%, so each timing starts rested.
 _REST_SECONDS = 0.5
+# A check takes up to 12 GB, and the other processes hold about half of an 80 GB card.
+_CHECKS_AT_ONCE = 3
+_TRIES_FOR_MEMORY = 20
 
 
 def median(function: Callable[[], Any]) -> float:
@@ -46,9 +55,9 @@ def ceilings() -> dict[str, float]:
 
 
 def step(call: Call, d_outs: list[Tensor]) -> Tensors:
-    """A forward and backward. The outputs are `out`, `out1` and so on."""
+    """A forward and, if it has one, a backward. The outputs are `out`, `out1` and so on."""
     outs = tensors(call.run())
-    grads = torch.autograd.grad(outs, list(call.leaves.values()), d_outs)
+    grads = torch.autograd.grad(outs, list(call.leaves.values()), d_outs) if call.leaves else ()
     results = {f"out{i or ''}": x.detach() for i, x in enumerate(outs)}
     return results | {f"d{name}": grad for name, grad in zip(call.leaves, grads, strict=True)}
 
@@ -87,47 +96,109 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-_prepared: list[tuple[Row, Call, list[Tensor]]] = []
+def use_empty_caches(caches: str) -> None:
+    """Give this process compiler caches of its own in `caches`.
 
-
-def warm_up(row: Row, contender: Contender, caches: str) -> dict[str, Any]:
-    """Compile and check. All processes do this at once, each with caches of its own in `caches`.
-
-    They share TileLang's, which spares FlashQLA minutes when the `curves` change its shapes.
+    All share TileLang's, which spares FlashQLA minutes when the `curves` change its shapes.
     """
-    for compiler in ("TRITON", "TORCHINDUCTOR"):
+    for compiler in ("TRITON", "TORCHINDUCTOR", "CUTE_DSL", "CUDNN_FRONTEND_CAKE"):
         os.environ[f"{compiler}_CACHE_DIR"] = f"{caches}/{os.getpid()}"
+    os.environ["FLASHINFER_WORKSPACE_BASE"] = f"{caches}/{os.getpid()}"
     os.environ["TILELANG_CACHE_DIR"] = caches
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    inputs, d_outs = row.make_inputs("cuda")
-    call = contender(row, inputs)
+
+
+def shortened(row: Any) -> Any:
+    """The same batch and heads at a quarter of the length."""
+    changes: dict[str, Any] = {"length": row.length // 4}
+    if ends := getattr(row, "document_ends", ()):
+        changes["document_ends"] = tuple(end // 4 for end in ends)
+    return dataclasses.replace(row, **changes)
+
+
+def _first_step(call: Call, d_outs: list[Tensor]) -> tuple[Tensors, float]:
+    """The results and the seconds taken. The forward alone, which may differ, is compiled after."""
     started = time.perf_counter()
-    results = step(call, d_outs)
-    torch.cuda.synchronize()
-    first_call = time.perf_counter() - started
+    results = step(call._replace(leaves=call.sources or call.leaves), d_outs)
+    if d_outs[0].is_cuda:
+        torch.cuda.synchronize()
+    seconds = time.perf_counter() - started
     with torch.no_grad():
         call.run()
-    _prepared.append((row, call, d_outs))
-    found = errors(row, results, inputs, d_outs)
-    del results
+    return results, seconds
+
+
+def _compile(row: Row, contender: Contender, device: str) -> float:
+    inputs, d_outs = row.make_inputs(device)
+    return _first_step(contender(row, inputs), d_outs)[1]
+
+
+def check(row: Row, contender: Contender, device: str) -> tuple[dict[str, float], float]:
+    """The errors, and the call's seconds. A result that is not finite in every head gets NaN."""
+    inputs, d_outs = row.make_inputs(device)
+    results, seconds = _first_step(contender(row, inputs), d_outs)
+    broken = {name: math.nan for name, x in results.items() if not x.isfinite().all()}
     free_memory()
-    return {"first_call_s": first_call, "errors": found}
+    return errors(row, results, inputs, d_outs) | broken, seconds
+
+
+def _when_it_fits(function: Callable[..., Any], *args: Any) -> Any:
+    """Try again while other processes hold the memory. What was compiled is kept."""
+    for _ in range(_TRIES_FOR_MEMORY - 1):
+        try:
+            return function(*args)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+        free_memory()
+        time.sleep(3)
+    return function(*args)
+
+
+@contextlib.contextmanager
+def _place_to_check(folder: str) -> Iterator[None]:
+    """The places are locks on files, so a process that dies gives its own back."""
+    for place in itertools.cycle(range(_CHECKS_AT_ONCE)):
+        with open(f"{folder}/place{place}", "w") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.05)
+                continue
+            yield
+            return
+
+
+def warm_up(
+    row: Row, contender: Contender, shorten: bool, caches: str, device: str = "cuda"
+) -> dict[str, Any]:
+    """Compile and check, and keep no tensors. All processes compile at once, and a few check."""
+    compiling = _when_it_fits(_compile, shortened(row) if shorten else row, contender, device)
+    free_memory()
+    with _place_to_check(caches):
+        found, rest = _when_it_fits(check, row, contender, device)
+        free_memory()
+    return {"triton": triton.__version__, "first_call_s": compiling + rest, "errors": found}
 
 
 def _times(call: Call, d_outs: list[Tensor]) -> dict[str, Any]:
-    forward, training = map(medians, parts(call, d_outs))
-    threaded = [median(lambda: step(call, d_outs))]
-    return {"forward_ms": forward, "training_ms": training, "threaded_ms": threaded}
+    forward, training = parts(call, d_outs)
+    times = {"forward_ms": medians(forward)}
+    if call.leaves:
+        times["training_ms"] = medians(training)
+        times["threaded_ms"] = [median(lambda: step(call, d_outs))]
+    return times
 
 
-def time_prepared() -> dict[str, Any]:
-    """Time what `warm_up` prepared. Only one process does this at a time."""
-    row, call, d_outs = _prepared.pop()
-    result = {"peak_mib": peak_mib(call, d_outs), **_times(call, d_outs), "variations": {}}
+def costs(row: Row, contender: Contender, device: str = "cuda") -> dict[str, Any]:
+    """The times, and a training step's memory. Only one process does this at a time."""
+    inputs, d_outs = row.make_inputs(device)
+    call = contender(row, inputs)
+    result: dict[str, Any] = _times(call, d_outs) | {"variations": {}}
+    if call.leaves:
+        result["peak_mib"] = peak_mib(call, d_outs)
     for name, change in row.variations().items():
         with torch.no_grad():
-            change(call.leaves)
-        result["variations"][name] = _times(call, d_outs)
-    del call, d_outs
-    free_memory()
+            change(inputs)
+        result["variations"][name] = _times(contender(row, inputs), d_outs)
     return result

@@ -14,7 +14,9 @@ Tensors = dict[str, Tensor]
 class Call(NamedTuple):
     run: Callable[[], Tensor | tuple[Tensor, ...]]
     leaves: Tensors
-    """What the backward differentiates. Those named like the op's inputs are checked."""
+    """What the backward differentiates, if there is one. Those named like inputs are checked."""
+    sources: Tensors | None = None
+    """The op's inputs, if the leaves were computed from them. These are then checked instead."""
 
 
 Contender = Callable[..., Call]

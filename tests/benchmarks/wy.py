@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tests.benchmarks import packed
 from tests.benchmarks.rows import NINE_DOCUMENTS, Call, Contender, Tensors
 from wy_ops import chunk_gated_delta_rule, wy_prepare
 
@@ -75,7 +76,14 @@ class Row:
 
     def contenders(self, peers: bool, upstream: Path | None) -> dict[str, Contender]:
         found: dict[str, Contender] = {"chunk_gated_delta_rule": delta_rule}
-        for name, package, peer in ("FlashQLA", "flash_qla", flash_qla), ("fla", "fla", fla):
+        others: list[tuple[str, str, Contender]] = [
+            ("FlashQLA", "flash_qla", flash_qla),
+            ("fla", "fla", fla),
+            ("FlashInfer", "flashinfer", flashinfer),
+            ("FlashInfer (given norm)", "flashinfer", functools.partial(flashinfer, norm=False)),
+            ("cuDNN (given norm, repeated heads)", "cudnn", cudnn),
+        ]
+        for name, package, peer in others:
             if peers and importlib.util.find_spec(package):
                 found[name] = peer
         return found
@@ -122,7 +130,7 @@ ROWS = {
 def delta_rule(
     row: Row, inputs: Tensors, function: Callable[..., Any] = chunk_gated_delta_rule
 ) -> Call:
-    """The same keyword call serves us and both peers."""
+    """The same keyword call serves us, FlashQLA and fla."""
     ends = row.document_ends
     offsets = torch.tensor([0, *ends], device=inputs["v"].device) if ends else None
     return Call(
@@ -138,6 +146,24 @@ def fla(row: Row, inputs: Tensors) -> Call:
     os.environ["FLA_FLASH_QLA"] = "0"  # or it hands the call to FlashQLA
     module = importlib.import_module("fla.ops.gated_delta_rule")
     return delta_rule(row, inputs, module.chunk_gated_delta_rule)
+
+
+def flashinfer(row: Row, inputs: Tensors, norm: bool = True) -> Call:
+    """It has no backward. It takes e^g and beta in float32, which are made here, untimed."""
+    function = importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule
+    q, k, v, g, beta = (x.detach() for x in inputs.values())
+    if not norm:
+        q, k = packed.normalised(q), packed.normalised(k)
+    ready = [x.flatten(0, 1) for x in (q, k, v, g.exp(), beta.float())]
+    offsets = packed.offsets(v, row.document_ends)
+    longest = int(offsets.diff().max())
+    options = {"cu_seqlens": offsets, "max_seqlen": longest, "use_qk_l2norm_in_kernel": norm}
+    return Call(lambda: function(*ready, **options, backend="flashinfer").view(v.shape), {})
+
+
+def cudnn(row: Row, inputs: Tensors) -> Call:
+    function = importlib.import_module("cudnn.linear_attention.ops").gated_delta_net
+    return packed.cudnn(function, inputs, inputs["g"], row.document_ends)
 
 
 def prepare(row: Row, inputs: Tensors, backend: Any = "auto") -> Call:
