@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -464,3 +465,10 @@ def test_a_cache_that_does_not_fit(cache, error, message):
     x = torch.ones(2, 1, 3, 16)
     with pytest.raises(error, match=message):
         eva_decode(x, x, x, x[0, :, 0], x[0, :, 0], cache)
+
+
+def test_a_cache_on_a_gpu_is_static_for_cuda_graphs():
+    """Fake tensors reach this branch with no GPU."""
+    with FakeTensorMode():
+        cache = EvaCache(1, 2, 16, window_size=8, chunk_size=2, max_len=40, device="cuda")
+    assert cache._keys.is_cuda and cache._keys._dynamo_static_input_type

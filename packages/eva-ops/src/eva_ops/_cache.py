@@ -92,7 +92,6 @@ class EvaCache:
             self._keys = torch.zeros(*rows, padded(key), dtype=dtype, device=device)
             self._values = self._keys.new_zeros(*rows, padded(value))
             self._positions = self._keys.new_zeros(batch, dtype=torch.int32)
-        self._mark_static()
         self._least: float = 0
         """No position is below this. It lets the host refuse most overruns without waiting."""
         self._drafts: list[Tensor] = []
@@ -105,6 +104,7 @@ class EvaCache:
         """Whether every position is 0. It counts only while `_followed`."""
         self._version = self._positions._version if self._eager() else None
         """That of the positions after the last eager call, or None once the host has lost track."""
+        self._mark_static()
 
     def __getstate__(self) -> dict[str, Any]:
         """A shallow copy shares the tensors, so it knows no more of them than this does."""
