@@ -59,27 +59,34 @@ def test_sound_descriptors(lines):
 SHARED = "HGMMA.64x64x16.F32.BF16 R24, gdesc[UR4], R24"
 
 
-def two_loops(guard="@P1 BRA 0x50", first="R2UR UR4, R8", second=OTHER, last=SHARED):
-    code = [OTHER, guard, first, SHARED, "@P0 BRA 0x20", second, last, "@P0 BRA 0x50"]
+def around_a_branch(guard="@P1 BRA 0x70", first=("R2UR UR4, R8",), second=(OTHER,), last=SHARED):
+    """Both products' other descriptors are set at the start."""
+    code = ["ULDC.64 UR6, c[0x0][0x8]", "UMOV UR5, URZ", "LDS R8, [R2]", guard]
+    code += [*first, *[OTHER] * (3 - len(first)), *second, last, "EXIT"]
     return "\n".join(f"/*{16 * i:04x}*/  {line} ;" for i, line in enumerate(code))
-
-
-def test_a_descriptor_from_a_skipped_loop():
-    assert skipped_descriptors(two_loops()) == ["reads UR4 at 60, which a skipped loop sets"]
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        {"guard": OTHER},
-        {"first": "UIADD3 UR4, UR4, 0x2, URZ"},
-        {"second": "R2UR UR4, R8"},
-        {"last": MULTIPLY},
+        {},
+        {"first": ["R2UR UR4, R8", SHARED, "@P0 BRA 0x40"]},
+        {"first": ["IADD3 R6, P0, R8, 0x2, RZ"], "second": ["R2UR UR4, R6"]},
+        {"first": ["STL [R1+0x8], R8"], "second": ["LDL.LU R6, [R1+0x8]", "R2UR UR4, R6"]},
     ],
-    ids=["never_skipped", "h_split", "set_anew", "not_read"],
+    ids=["branch", "loop", "by_a_register", "spilled"],
 )
-def test_sound_pairs_of_loops(change):
-    assert skipped_descriptors(two_loops(**change)) == []
+def test_a_descriptor_from_skipped_code(change):
+    (fault,) = skipped_descriptors(around_a_branch(**change))
+    assert fault.startswith("reads UR4 at ")
+    assert skipped_descriptors(around_a_branch(**change, guard=OTHER)) == []
+
+
+@pytest.mark.parametrize(
+    "change", [{"second": ["R2UR UR4, R8"]}, {"last": MULTIPLY}], ids=["set_anew", "not_read"]
+)
+def test_sound_code_after_a_branch(change):
+    assert skipped_descriptors(around_a_branch(**change)) == []
 
 
 def test_a_product_that_was_emptied():

@@ -3,13 +3,14 @@
 All concern the matrix instruction HGMMA, and give wrong results or illegal accesses.
 """
 
-import itertools
+import heapq
 import re
 import subprocess
 import tempfile
 from typing import Any, NamedTuple
 
 _LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?)\s*;")
+_GUARDED_LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ +)?(.*?)\s*;")
 
 
 class _Instruction(NamedTuple):
@@ -25,19 +26,22 @@ def _registers(operand: str, count: int) -> set[int]:
     return set(range(int(match[1]), int(match[1]) + count)) if match else set()
 
 
+def _result_size(name: str) -> int:
+    """In registers."""
+    if shape := re.match(r"HGMMA\.64x(\d+)", name):
+        return int(shape[1]) // 2
+    if "SETP" in name:
+        return 0
+    if re.search(r"\.128|^LDSM.*\.4$|^HMMA", name):
+        return 4
+    return 2 if re.search(r"\.64|\.WIDE|^LDSM.*\.2$|^CS2R$", name) else 1
+
+
 def _parse(address: str, text: str) -> _Instruction:
     name, _, rest = text.partition(" ")
     operands = [x for x in rest.split(", ") if not re.fullmatch(r"P(\d|T)", x)] or [""]
-    count, left = 1, set()
-    if shape := re.match(r"HGMMA\.64x(\d+)", name):
-        count, left = int(shape[1]) // 2, _registers(operands[1], 4)
-    elif "SETP" in name:
-        count = 0
-    elif re.search(r"\.128|^LDSM.*\.4$|^HMMA", name):
-        count = 4
-    elif re.search(r"\.64|\.WIDE|^LDSM.*\.2$|^CS2R$", name):
-        count = 2
-    return _Instruction(int(address, 16), text, _registers(operands[0], count), left)
+    left = _registers(operands[1], 4) if name.startswith("HGMMA") else set()
+    return _Instruction(int(address, 16), text, _registers(operands[0], _result_size(name)), left)
 
 
 def lost_operands(listing: str) -> list[str]:
@@ -82,52 +86,71 @@ def unset_descriptors(listing: str) -> list[str]:
     return faults
 
 
-def _descriptors_read(text: str) -> str:
-    """With its left operand in registers, an HGMMA reads only the second of its two descriptors."""
-    return (
-        re.sub(r"(?<=gdesc\[UR)\d+", lambda x: str(int(x[0]) + 2), text)
-        if _parse("0", text).left
-        else text
-    )
+class _Flow(NamedTuple):
+    """What an instruction does to registers and to slots of the stack."""
+
+    written: set[str]
+    copied: set[str]
+    """What it computes those from, if it may be moving an address."""
+    descriptors: set[str]
 
 
-def _first_uses(code: list[tuple[int, str]]) -> tuple[dict[int, int], set[int]]:
-    """The uniform registers that are read before any write, each with its address, and the rest."""
-    read: dict[int, int] = {}
-    written: set[int] = set()
-    for address, text in code:
-        target = re.match(r"(\S+) (?:U?P\w, )?UR(\d+)(.*)", text)
-        for register in map(int, re.findall(r"UR(\d+)", target[3] if target else text)):
-            if register not in written:
-                read.setdefault(register, address)
-        if target:
-            count = 2 if re.search(r"\.64|\.WIDE", target[1]) else 1
-            written |= {int(target[2]) + i for i in range(count)} - set(read)
-    return read, written
+def _places(operand: str, count: int = 1) -> set[str]:
+    if slot := re.fullmatch(r"\[R1(?:\+(\w+))?\]", operand):
+        return {f"[{int(slot[1] or '0', 16) + 4 * i}]" for i in range(count)}
+    match = re.match(r"[-~]?(U?R)(\d+)", operand)
+    return {f"{match[1]}{int(match[2]) + i}" for i in range(count)} if match else set()
+
+
+def _flow(text: str) -> _Flow:
+    name, _, rest = text.partition(" ")
+    first, *others = [x for x in rest.split(", ") if not re.fullmatch(r"U?P(\d|T)", x)] or [""]
+    count = _result_size(name)
+    if descriptor := re.search(r"gdesc\[UR(\d+)", text):
+        # With its left operand in registers, an HGMMA reads only the second of its two descriptors.
+        read = range(2 if _places(others[0]) else 0, 4)
+        return _Flow(_places(first, count), set(), {f"UR{int(descriptor[1]) + i}" for i in read})
+    if name.startswith(("LDL", "STL")):
+        return _Flow(_places(first, count), _places(others[0], count), set())
+    moves = re.match(r"U?(MOV|IADD3|IMAD)|R2UR|VIADD", name)
+    return _Flow(_places(first, count), set().union(*map(_places, others if moves else ())), set())
+
+
+def _successors(code: list[tuple[str, str, str]]) -> list[list[int]]:
+    """Warp specialisation jumps through a table, to the code that nothing else reaches."""
+    index, found = {int(address, 16): i for i, (address, _, _) in enumerate(code)}, []
+    for i, (_, guard, text) in enumerate(code):
+        target = re.match(r"BRA.*(0x\w+)", text)
+        ends = not guard and re.match(r"EXIT|BRX|BRA\S* 0x", text)
+        following = [] if ends or i + 1 == len(code) else [i + 1]
+        found.append(following + ([index[int(target[1], 16)]] if target else []))
+    unreached = sorted(set(range(1, len(code))).difference(*found))
+    return [unreached if x[2].startswith("BRX") else to for x, to in zip(code, found, strict=True)]
 
 
 def skipped_descriptors(listing: str) -> list[str]:
-    """Each descriptor that a loop sets, and the next loop reads, though the first may be skipped.
+    """Each HGMMA with a descriptor that some path to it never sets.
 
-    ptxas may do that where both multiply one tile, whose address is known only at run time.
+    Where two products share a tile whose address is known only at run time, ptxas may compute its
+    descriptor at the first alone, though that is in a loop or a branch that can be skipped.
     """
-    code = [(int(address, 16), _descriptors_read(text)) for address, text in _LINE.findall(listing)]
-    jumps = [
-        (address, int(target[1], 16))
-        for i, (address, text) in enumerate(code)
-        if (target := re.search(r"BRA.*(0x\w+)", text))
-        and not any("SYNCS.PHASECHK" in x for _, x in code[i - 2 : i])
+    code = _GUARDED_LINE.findall(listing)
+    flows, successors = [_flow(text) for _, _, text in code], _successors(code)
+    known: dict[int, set[str]] = {0: set()}
+    pending = [0]
+    while pending:
+        i = heapq.heappop(pending)
+        before, flow = known[i], flows[i]
+        after = before | flow.written if flow.copied <= before else before - flow.written
+        for j in successors[i]:
+            if j not in known or not known[j] <= after:
+                known[j] = known.get(j, after) & after
+                heapq.heappush(pending, j)
+    return [
+        f"reads {min(unset)} at {code[i][0].lstrip('0')}, which a skipped loop or branch sets"
+        for i in sorted(known)
+        if (unset := flows[i].descriptors - known[i])
     ]
-    loops = sorted((end, start) for end, start in jumps if start < end)
-    faults = []
-    for (end, start), (last, following) in itertools.pairwise(loops):
-        if any(address < start and end < target <= following for address, target in jumps):
-            body = [x for x in code if start <= x[0] < end]
-            used = {int(x) for _, text in body for x in re.findall(r"gdesc\[UR(\d+)", text)}
-            read = _first_uses([x for x in code if end < x[0] < last])[0]
-            stale = sorted(used & _first_uses(body)[1] & set(read))
-            faults += [f"reads UR{x} at {read[x]:x}, which a skipped loop sets" for x in stale]
-    return faults
 
 
 def dropped_products(listing: str) -> list[str]:
