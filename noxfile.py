@@ -84,10 +84,13 @@ def releases(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=True)
 def vllm(session: nox.Session) -> None:
-    """Run the plugin in vLLM's engine beside the stock layer, on the GPU or else on the CPU."""
-    session.install("vllm==0.36.*", "hypothesis", "pluggy", "pytest")
+    """Run the plugin in vLLM's engine beside the stock layer. The first argument is a release."""
+    release, *options = session.posargs or ["0.36"]
+    # 0.26 brings Triton 3.6.
+    pins = RELEASES["3.6"] if release == "0.26" else []
+    session.install(f"vllm=={release}.*", *pins, "hypothesis", "pluggy", "pytest")
     session.install("--no-deps", *(f"--editable={package}" for package in PACKAGES))
-    session.run("pytest", "-m", "vllm", "tests/vllm_engine", *session.posargs)
+    session.run("pytest", "-m", "vllm", "tests/vllm_engine", *options)
 
 
 @nox.session

@@ -1,32 +1,43 @@
-"""Run vLLM's engine in a process of its own: `engine.py MODEL RESULTS SCENARIO...`.
+"""Run vLLM's engine in a process of its own: `python -m tests.vllm_engine.engine SCENARIO FOLDER`.
 
-With no GPU, the PyPI wheel lacks its CPU kernels. The engine then runs its CUDA code for this layer
-and for attention, with its Triton kernels and ours in the interpreter.
+On a GPU nothing in vLLM is replaced. With none, the PyPI wheel lacks its CPU kernels. The engine
+then runs its CUDA code for this layer and for attention, with all Triton kernels interpreted.
 """
 
 import ast
 import collections
 import functools
-import gc
+import importlib.metadata
 import json
 import os
-import random
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 
+from tests.benchmarks.vllm_engine import ENVIRONMENT, decode_graphs, start_engine
+from tests.vllm_engine import small
+
+GPU = torch.cuda.is_available()
+OURS = os.environ.get("WY_OPS_VLLM") == "1"
+# Two or three requests run in a graph for four, with padding.
 SCENARIOS = {
-    "plain": {"enable_prefix_caching": False},
-    "prefixes": {"enable_prefix_caching": True},
+    "plain": {"enable_prefix_caching": False, "compilation_config": decode_graphs(1, 4)},
+    "prefixes": {"enable_prefix_caching": True, "compilation_config": decode_graphs(1, 4)},
     "drafts": {
         "enable_prefix_caching": True,
+        "compilation_config": decode_graphs(3, 12),
         "speculative_config": {
             "method": "ngram",
             "num_speculative_tokens": 2,
             "prompt_lookup_min": 1,
             "prompt_lookup_max": 2,
         },
+    },
+    "compiled": {
+        "enable_prefix_caching": True,
+        "compilation_config": {"cudagraph_capture_sizes": [1, 4, 32]},
     },
 }
 CPU_OPTIONS = {
@@ -35,21 +46,26 @@ CPU_OPTIONS = {
     "distributed_executor_backend": "uni",
     "compilation_config": {"custom_ops": ["none"]},
 }
-VOCABULARY = 8
 steps = collections.Counter()
 
 
 def run_cuda_code_on_the_cpu():
     os.environ.update(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import InterpretedFunction
     from vllm.platforms import current_platform
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.utils import torch_utils
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+    # vLLM 0.26 does not read `VLLM_TARGET_DEVICE`.
+    current_platform.__class__, torch_utils.PIN_MEMORY = CpuPlatform, False
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.silu_and_mul = None  # looked up, but never called
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     Autotuner._bench = lambda *args, **kwargs: [0.0]
     attention = AttentionBackendEnum.TRITON_ATTN.get_path()
-    type(current_platform).get_attn_backend_cls = classmethod(lambda *args, **kwargs: attention)
+    CpuPlatform.get_attn_backend_cls = classmethod(lambda *args, **kwargs: attention)
 
     # This module ends by replacing its Triton kernels with CPU ones, which take no drafts.
     from vllm.model_executor.layers.mamba.ops import causal_conv1d as convolution
@@ -69,7 +85,26 @@ def run_cuda_code_on_the_cpu():
                 setattr(module, function, lambda x, function=function: getattr(tl, function)(x))
     fla.chunk_delta_h.range = lambda stop: (tl.full([], i, tl.int32) for i in range(stop))
 
-    if os.environ.get("WY_OPS_VLLM"):
+    # One grid function writes to its argument, which the interpreter then gives to the kernel.
+    launch = InterpretedFunction.run
+
+    def run(self, *args, grid, **kwargs):
+        return launch(
+            self, *args, grid=(lambda x: grid(dict(x))) if callable(grid) else grid, **kwargs
+        )
+
+    InterpretedFunction.run = run
+
+    # In 0.26 the layer would call a kernel that the wheel lacks, and the sampler's warm-up one that
+    # the interpreter cannot run.
+    if importlib.metadata.version("vllm").startswith("0.26."):
+        from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
+        from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+        CPUModelRunner.warming_up_model = lambda self: None
+        stock.QwenGatedDeltaNetAttention.forward_cpu = stock.QwenGatedDeltaNetAttention.forward_cuda
+
+    if OURS:
         from wy_ops._integrations.vllm import layer
 
         layer.check_platform = lambda: None
@@ -77,118 +112,110 @@ def run_cuda_code_on_the_cpu():
             setattr(layer, op, functools.partial(getattr(layer, op), backend="triton"))
 
 
-def count_our_steps():
-    """By the kinds of request in them, so that a test can tell what a scenario has reached."""
-    from wy_ops._integrations.vllm import layer
+def count_steps():
+    """By the kinds of request in them. The layer does not see the steps that a graph replays."""
+    from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder as Builder
 
-    core = layer.GatedDeltaNet._forward_core
+    build, replay = Builder.build, torch.cuda.CUDAGraph.replay
 
-    def counted(self, *args, **kwargs):
-        if step := (layer.get_forward_context().attn_metadata or {}).get(self.prefix):
-            kinds = {
-                "prefill": step.num_prefills,
-                "decode": step.num_decodes,
-                "draft": step.num_spec_decodes,
-            }
-            steps["+".join(name for name, count in kinds.items() if count)] += 1
-            steps["checkpoint"] += step.checkpoint is not None
-        return core(self, *args, **kwargs)
+    def counted_build(self, *args, **kwargs):
+        step = build(self, *args, **kwargs)
+        kinds = {
+            "prefill": step.num_prefills,
+            "decode": step.num_decodes,
+            "draft": step.num_spec_decodes,
+        }
+        steps["+".join(name for name, count in kinds.items() if count)] += 1
+        steps["resumed"] += bool(step.num_prefills and step.prefill_has_initial_state.any())
+        steps["checkpoint"] += getattr(step, "checkpoint", None) is not None
+        return step
 
-    layer.GatedDeltaNet._forward_core = counted
+    def counted_replay(self):
+        steps["graph"] += 1
+        replay(self)
+
+    Builder.build, torch.cuda.CUDAGraph.replay = counted_build, counted_replay
+
+
+def linear_layers(net):
+    return [x for name, x in net.named_modules() if name.endswith("linear_attn")]
 
 
 def warm_up(net):
-    """As vLLM's profile run does on a GPU. If that has run, this does nothing."""
-    layer = net.model.layers[0].linear_attn
+    """As vLLM's profile run does on a GPU."""
+    layer = linear_layers(net)[0]
     with torch.inference_mode():
         layer._warmup_prefill_kernels(layer.conv1d.weight.data.new_zeros(130, layer.conv_dim), 0)
 
 
-def prompts():
-    """Two rounds. One prompt is longer than a step, and the second round shares its prefix."""
-    choose = random.Random(0)
-    long, short, other = (choose.choices(range(VOCABULARY), k=n) for n in (330, 9, 140))
-    return [[short, [7], long, other], [[*long[:270], 1, 2], [*other[:135], 3]]]
+def generate(engine):
+    """In two rounds, so that the second can find the first's prefixes."""
+    from vllm import SamplingParams
 
-
-def make_model(folder):
-    """The decay is weak, so that a lost state shows long after."""
-    from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
-
-    torch.manual_seed(0)
-    config = Qwen3_5TextConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=64,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        layer_types=["linear_attention", "full_attention"],
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        head_dim=32,
-        linear_num_key_heads=1,
-        linear_num_value_heads=2,
-        linear_key_head_dim=32,
-        linear_value_head_dim=16,
-        initializer_range=0.2,
-    )
-    model = Qwen3_5ForCausalLM(config)
-    model.model.layers[0].linear_attn.A_log.data.fill_(-6)
-    model.save_pretrained(folder)
-
-
-def generate(model, scenario):
-    from vllm import LLM, SamplingParams
-
-    engine = LLM(
-        model,
-        skip_tokenizer_init=True,
-        dtype="float16",
-        max_model_len=512,
-        max_num_seqs=3,
-        max_num_batched_tokens=192,
-        gpu_memory_utilization=0.1,
-        **SCENARIOS[scenario] | ({} if torch.cuda.is_available() else CPU_OPTIONS),
-    )
-    if os.environ.get("WY_OPS_VLLM"):
-        engine.apply_model(warm_up)
-    steps.clear()
+    prompts = [{"prompt_token_ids": x} for x in small.prompts(small.SIZE)]
     sampling = [
-        SamplingParams(temperature=0, max_tokens=n, logprobs=0, detokenize=False)
-        for n in (14, 5, 9, 12)
+        SamplingParams(temperature=0, max_tokens=n, logprobs=small.VOCABULARY, detokenize=False)
+        for n in small.NEW_TOKENS
     ]
-    requests = [
+    return [
         request
-        for batch in prompts()
-        for request in engine.generate(
-            [{"prompt_token_ids": x} for x in batch], sampling[: len(batch)]
-        )
+        for part in (slice(4), slice(4, None))
+        for request in engine.generate(prompts[part], sampling[part], use_tqdm=False)
     ]
+
+
+def report(engine):
+    import vllm
+
+    steps.clear()
+    requests = generate(engine)
     outputs = [request.outputs[0] for request in requests]
+    counters = {x.name: x.value for x in engine.get_metrics() if hasattr(x, "value")}
     return {
-        "layers": engine.apply_model(
-            lambda net: [
-                type(x).__module__ for n, x in net.named_modules() if n.endswith("linear_attn")
-            ]
-        )[0],
+        "release": vllm.__version__,
+        "layers": [type(x).__module__ for x in engine.apply_model(linear_layers)[0]],
         "tokens": [list(x.token_ids) for x in outputs],
-        "logprobs": [[y.logprob for step in x.logprobs for y in step.values()] for x in outputs],
+        "logprobs": [[[y[n].logprob for n in sorted(y)] for y in x.logprobs] for x in outputs],
         "cached": [request.num_cached_tokens for request in requests],
+        "drafted": counters.get("vllm:spec_decode_num_draft_tokens"),
+        "accepted": counters.get("vllm:spec_decode_num_accepted_tokens"),
         "steps": dict(+steps),
     }
 
 
-if __name__ == "__main__":
-    model, results, *scenarios = sys.argv[1:]
-    os.environ.update(
-        VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1"
-    )
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    if not torch.cuda.is_available():
+def kernels(engine):
+    """The names of all that the GPU runs for the same requests, in graphs or not."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        generate(engine)
+        torch.cuda.synchronize()
+    return sorted({event.name for event in profile.events()})
+
+
+def main(scenario, folder):
+    os.environ.update(ENVIRONMENT)
+    if scenario != "compiled":
+        os.environ["TORCH_COMPILE_DISABLE"] = "1"  # vLLM would compile its log-probabilities
+    if not GPU:
         run_cuda_code_on_the_cpu()
-    if os.environ.get("WY_OPS_VLLM"):
-        count_our_steps()
-    found = {}
-    for scenario in scenarios:
-        found[scenario] = generate(model, scenario)
-        gc.collect()
-    Path(results).write_text(json.dumps(found))
+    count_steps()
+    size = small.SIZE
+    options = {
+        "dtype": size.dtype,
+        "max_model_len": 4 * size.block,
+        "max_num_seqs": 4,
+        "max_num_batched_tokens": size.step,
+        "kv_cache_memory_bytes": 2**28,
+        "disable_log_stats": False,
+    }
+    with tempfile.TemporaryDirectory() as model:
+        small.make_model(size).save_pretrained(model)
+        engine = start_engine(model, **options | SCENARIOS[scenario] | ({} if GPU else CPU_OPTIONS))
+        if OURS and not GPU:
+            engine.apply_model(warm_up)
+        (folder / "report.json").write_text(json.dumps(report(engine)))
+        if GPU:
+            (folder / "kernels.json").write_text(json.dumps(kernels(engine)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

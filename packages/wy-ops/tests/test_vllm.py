@@ -25,7 +25,10 @@ def test_nothing_is_imported_until_the_user_opts_in(register, monkeypatch, value
 
 @pytest.mark.parametrize(
     ("value", "error", "message"),
-    [("1", RuntimeError, r"needs vLLM 0\.36, got 0\.3\.6"), ("yes", ValueError, "must be 0 or 1")],
+    [
+        ("1", RuntimeError, r"needs vLLM 0\.26 or 0\.36, got 0\.3\.6"),
+        ("yes", ValueError, "must be 0 or 1"),
+    ],
 )
 def test_start_up_fails_by_name(register, monkeypatch, value, error, message):
     monkeypatch.setenv("WY_OPS_VLLM", value)

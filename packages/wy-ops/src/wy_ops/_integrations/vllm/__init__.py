@@ -2,7 +2,7 @@
 
 import os
 
-RELEASES = ("0.36",)
+RELEASES = ("0.26", "0.36")
 
 
 def register() -> None:

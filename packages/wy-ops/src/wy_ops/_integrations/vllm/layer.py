@@ -15,8 +15,6 @@ from torch import Tensor
 from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import PluggableLayer
-from vllm.model_executor.layers.mamba.abstract import get_mamba_prefill_checkpoint_grid
-from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_update
@@ -26,6 +24,7 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from ops_common._linear.split import LARGEST_CHUNK
 from ops_common._modules.conv import causal_conv1d
+from wy_ops._integrations.vllm import releases
 from wy_ops._integrations.vllm.warm_up import made_up_steps
 from wy_ops._ops.chunk import chunk_gated_delta_rule
 from wy_ops._ops.fused_recurrent import fused_recurrent_gated_delta_rule
@@ -46,15 +45,16 @@ def _checkpoint_rows(offsets: list[int], lengths: list[int], every: int) -> list
 
 
 @PluggableLayer.register_oot(name=QwenGatedDeltaNetAttention.__name__)
-class GatedDeltaNet(QwenGatedDeltaNetAttention):  # type: ignore[misc]
+class GatedDeltaNet(QwenGatedDeltaNetAttention, releases.Defaults):  # type: ignore[misc]
     # Otherwise the checkpoints' common interval could be as short as one chunk.
     requires_grid_checkpoint_alignment = True
     kv_cache: Any
     _prefill_kernels_warmed_up: bool
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         check_platform()
-        super().__init__(*args, **kwargs)
+        super().__init__(config, vllm_config, *args, **kwargs)
+        self.vllm_config = vllm_config
         lacking = {
             "use_replayssm": self.use_replayssm,
             "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
@@ -167,7 +167,7 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):  # type: ignore[misc]
                 out=out[None, :split],
             )
         if step.num_prefills:
-            every = step.checkpoint and math.gcd(*step.checkpoint.offsets)
+            every = (wanted := releases.checkpoint(step)) and math.gcd(*wanted.offsets)
             _, _, *checkpoints = self._rule(
                 chunk_gated_delta_rule,
                 [x[split:] for x in rows],
@@ -185,7 +185,7 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):  # type: ignore[misc]
         """Copy the states that the scheduler asked for to their slots. Decodes have none."""
         wanted = step.checkpoint
         rows = _checkpoint_rows(wanted.offsets, wanted.query_lens, every)
-        MambaPrefillCheckpointExporter(self.conv_kernel_size - 1).export(
+        releases.Exporter(self.conv_kernel_size - 1).export(
             wanted,
             raw_qkv=given,
             conv_state=self._conv_pool,
@@ -206,7 +206,7 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):  # type: ignore[misc]
         gates = qkv.new_zeros(len(qkv), self.num_v_heads // self.tp_size)
         out = qkv.new_empty(*gates.shape, self.head_v_dim)
         config, caches = self.vllm_config, getattr(self, "kv_cache", ())
-        every = get_mamba_prefill_checkpoint_grid(config) if self._exports_checkpoints else 0
+        every = releases.checkpoint_grid(config) if self._exports_checkpoints else 0
         layouts = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
         self.kv_cache = [qkv.new_zeros(1, *shape, dtype=dtype) for shape, dtype in layouts]
         for step in made_up_steps(qkv, config.scheduler_config.max_num_seqs, every):

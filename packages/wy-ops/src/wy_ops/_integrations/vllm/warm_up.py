@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
+
+from wy_ops._integrations.vllm import releases
 
 
 def _step(
@@ -20,7 +21,7 @@ def _step(
         for x in ([0, *itertools.accumulate(lengths)], offsets, [NULL_BLOCK_ID] * len(lengths))
     )
     resuming = torch.zeros_like(slots, dtype=torch.bool)
-    return GDNAttentionMetadata(
+    step = GDNAttentionMetadata(
         num_prefills=len(lengths) - decodes,
         num_prefill_tokens=sum(lengths) - decodes,
         num_decodes=decodes,
@@ -28,9 +29,6 @@ def _step(
         num_spec_decodes=0,
         num_spec_decode_tokens=0,
         num_actual_tokens=sum(lengths),
-        checkpoint=MambaPrefillCheckpointMetadata(on_device, slots, offsets, lengths)
-        if offset
-        else None,
         has_initial_state=resuming,
         non_spec_query_start_loc=cu_seqlens,
         non_spec_state_indices_tensor=slots,
@@ -38,6 +36,9 @@ def _step(
         prefill_state_indices=slots[decodes:],
         prefill_has_initial_state=resuming[decodes:],
     )
+    if offset:
+        step.checkpoint = releases.Checkpoint(on_device, slots, offsets, lengths)
+    return step
 
 
 def made_up_steps(tokens: Tensor, requests: int, every: int) -> Iterator[GDNAttentionMetadata]:
