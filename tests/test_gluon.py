@@ -1,6 +1,8 @@
 """The Gluon kernels: when they are chosen, and that they agree with their plain twins."""
 
 import contextlib
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from ops_common.testing._op import Op, plain_kernels
 EVA, GATED, RWKV = "eva_attention", "chunk_gated_delta_rule", "chunk_rwkv7"
 DPLR, KDA = "chunk_dplr_delta_rule", "chunk_kda"
 ALL_EVA = {"_eva_forward", "_eva_grad_q", "_eva_grad_kv"}
-ALL_GATED = {"_wy_prepare", "_wy_scan", "_wy_gradients"}
+ALL_GATED = {"_wy_forward", "_wy_scan", "_wy_backward"}
 ALL_DPLR = {"_dplr_prepare", "_dplr_levels", "_dplr_scan", "_dplr_gradients"}
 ALL_KDA = {"_kda_prepare", "_wy_scan", "_kda_gradients"}
 # The op, its type, key and value size, and the kernels that are in Gluon.
@@ -25,7 +27,7 @@ CASES = [
     (EVA, torch.bfloat16, 64, 24, {"_eva_forward"}),
     (GATED, torch.bfloat16, 128, 128, ALL_GATED),
     (GATED, torch.bfloat16, 72, 100, ALL_GATED),
-    (GATED, torch.bfloat16, 96, 192, ALL_GATED - {"_wy_gradients"}),
+    (GATED, torch.bfloat16, 96, 192, ALL_GATED),
     (RWKV, torch.bfloat16, 64, 64, ALL_DPLR),
     (DPLR, torch.bfloat16, 24, 40, ALL_DPLR),
     (DPLR, torch.bfloat16, 48, 100, ALL_DPLR - {"_dplr_gradients"}),
@@ -218,6 +220,32 @@ def test_a_cuda_graph_replays_with_other_values(op):
         x.copy_(other.arguments[name])
     graph.replay()
     torch.testing.assert_close(results, op.run(other), rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def shared_gpu():
+    """Another process keeps the GPU busy, so that kernels are preempted."""
+    busy = (
+        "import torch\nx = torch.ones(4096, 4096).cuda()\nprint(flush=True)\nwhile (x @ x).any(): 0"
+    )
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        yield
+        process.kill()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("shared_gpu")
+def test_bits_repeat_on_a_shared_gpu(op):
+    """The rules split this sequence, so some programs start by loading a state."""
+    example = op.example(length=16384, heads=8, group=2)
+    if op.name == KDA:
+        example = example.replace(use_gate_in_kernel=True, lower_bound=-5.0)
+    incoming = {}
+    first = op.run(example, incoming=lambda i, x: incoming.setdefault(i, cotangent(i, x)))
+    for _ in range(200):
+        results = op.run(example, incoming=lambda i, x: incoming[i])
+        assert [name for name, x in results.items() if not torch.equal(x, first[name])] == []
 
 
 @pytest.mark.gpu

@@ -57,21 +57,23 @@ def test_slots_hold_each_token_once(device, lengths, spare):
     fill_chunk_table(cu_seqlens.long().repeat_interleave(2)[::2], table, length, 32)
     assert torch.equal(table.cu_seqlens, cu_seqlens)
     assert [
-        [start, stop] for start, stop in table.chunk_bounds.tolist() if start < stop
+        [start, stop] for start, stop in table.chunk_bounds[:, :2].tolist() if start < stop
     ] == expected
 
     slots = Slots(length, cu_seqlens, 32, cu_seqlens.device)
     tokens = torch.arange(1, length + 1, device=device)[None, :, None]
     gathered = slots.gather(tokens)
     held = [row[row > 0].tolist() for row in gathered[0, :, 0]]
-    assert held == [list(range(start + 1, stop + 1)) for start, stop in table.chunk_bounds.tolist()]
+    assert held == [
+        list(range(start + 1, stop + 1)) for start, stop in table.chunk_bounds[:, :2].tolist()
+    ]
     assert torch.equal(slots.scatter(gathered), tokens * (tokens <= sum(lengths)))
 
 
 @triton.jit(do_not_specialize=["length", "sequences", "splits"])
-def _list_segments(out, cu_seqlens, length, sequences, splits):
+def _list_segments(out, cu_seqlens, bounds, length, sequences, splits):
     segment = segment_at(
-        tl.program_id(0), Packing(cu_seqlens, None), length, sequences, 32, 64, splits, 16
+        tl.program_id(0), Packing(cu_seqlens, None, bounds), length, sequences, 32, 64, splits, 16
     )
     for i in tl.static_range(9):
         tl.store(out + 9 * tl.program_id(0) + i, segment[i].to(tl.int32))
@@ -82,7 +84,11 @@ def test_segments_cover_each_sequence_and_share_no_split_point(device, lengths, 
     cu_seqlens, length = cu_seqlens_of(lengths, device), sum(lengths) + spare
     splits = (length - 1) // 32
     out = cu_seqlens.new_empty(splits + len(lengths), 9)
-    _list_segments[(len(out),)](out, cu_seqlens, length, len(lengths), splits)
+    table = split.allocate_chunk_table(cu_seqlens, cu_seqlens.new_empty(1, length), 16)
+    fill_chunk_table(cu_seqlens, table, length, 16)
+    _list_segments[(len(out),)](out, cu_seqlens, table.chunk_bounds, length, len(lengths), splits)
+    started = [lengths[row[2]] for row in out[splits:].tolist()]
+    assert started == sorted(lengths, reverse=True)
     found = sorted(row[2:] for row in out.tolist() if row[0])
 
     expected = []

@@ -143,6 +143,6 @@ def test_fused_training_takes_the_gluon_twins_and_copies_nothing():
         y = layer(torch.zeros(2, 100, 256, dtype=torch.bfloat16))
         y.backward(torch.zeros_like(y))
         assert not any(".copy_(" in plan.source for plan in plans.values())
-    heavy = [x for x in kernels if x.name in ("_wy_prepare", "_wy_scan", "_wy_gradients")]
-    assert {x.src.fn.is_gluon() for x in heavy} == {True}
+    heavy = [x for x in kernels if x.name in ("_wy_forward", "_wy_scan", "_wy_backward")]
+    assert len({x.name for x in heavy if x.src.fn.is_gluon()}) == 3
     assert [x.name for x in kernels].count("_convolve") == 2

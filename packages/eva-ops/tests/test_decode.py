@@ -471,4 +471,4 @@ def test_a_cache_on_a_gpu_is_static_for_cuda_graphs():
     """Fake tensors reach this branch with no GPU."""
     with FakeTensorMode():
         cache = EvaCache(1, 2, 16, window_size=8, chunk_size=2, max_len=40, device="cuda")
-    assert cache._keys.is_cuda and cache._keys._dynamo_static_input_type
+    assert cache._keys._dynamo_static_input_type

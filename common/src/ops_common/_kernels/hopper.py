@@ -67,6 +67,11 @@ class Pipeline(NamedTuple):
 
 @gluon.jit
 def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Value:
+    """A kernel with no `warp_specialize` must end with their `_keep_alive()`.
+
+    Otherwise Triton reuses their memory, and when the GPU switches to another process it writes
+    each barrier's state back there.
+    """
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(barriers.index(i), count=ARRIVALS)
@@ -74,12 +79,18 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Value:
 
 
 @gluon.jit
+def allocate_tiles(
+    DTYPE: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
+) -> Value:
+    return gl.allocate_shared_memory(DTYPE, [COUNT, HEIGHT, WIDTH], TILE)
+
+
+@gluon.jit
 def make_pipeline(
     like: Value, SLOTS: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1
 ) -> Pipeline:
     """For the tiles of a `tma_descriptor`."""
-    SHAPE: gl.constexpr = [SLOTS, like.block_shape[3], like.block_shape[4]]
-    slots = gl.allocate_shared_memory(like.dtype, SHAPE, TILE)
+    slots = allocate_tiles(like.dtype, SLOTS, like.block_shape[3], like.block_shape[4])
     return Pipeline(slots, make_barriers(SLOTS, WRITERS), make_barriers(SLOTS, READERS))
 
 
@@ -100,7 +111,15 @@ def producer_acquire(pipeline: Pipeline, count: Value) -> gl.tensor:
 
 
 @gluon.jit
-def _coordinates(
+def producer_commit(full: Value) -> None:
+    """Arrive at a barrier, once wgmma and TMA can read what this warpgroup has stored."""
+    hopper.fence_async_shared()
+    thread_barrier()
+    mbarrier.arrive(full)
+
+
+@gluon.jit
+def tile_coordinates(
     x: Value, batch: Value, head: Value, start: Value, stop: Value, column: Value
 ) -> Value:
     outer, inner, row = to_ragged_indices(0, stop, start)
@@ -118,33 +137,46 @@ def tma_load_tile(
     stop: Value,
     column: Value = 0,
 ) -> None:
-    tma_load(x, _coordinates(x, batch, head, start, stop, column), full, tile)
+    tma_load(x, tile_coordinates(x, batch, head, start, stop, column), full, tile)
 
 
 @gluon.jit
 def tma_store_tile(
     x: Value, tile: Value, batch: Value, head: Value, start: Value, stop: Value, column: Value
 ) -> None:
-    tma_store(x, _coordinates(x, batch, head, start, stop, column), tile)
+    tma_store(x, tile_coordinates(x, batch, head, start, stop, column), tile)
 
 
 @gluon.jit
 def producer_load(
-    pipeline: Pipeline, count: Value, x: Value, batch: Value, head: Value, start: Value, stop: Value
+    pipeline: Pipeline,
+    count: Value,
+    x: Value,
+    batch: Value,
+    head: Value,
+    start: Value,
+    stop: Value,
+    column: Value = 0,
 ) -> None:
     """Start loading the rows of a `tma_descriptor` from `start`. They are zero from `stop` on."""
     slot = producer_acquire(pipeline, count)
     mbarrier.expect(pipeline.full.index(slot), x.block_type.nbytes)
     tma_load_tile(
-        x, pipeline.full.index(slot), pipeline.slots.index(slot), batch, head, start, stop
+        x, pipeline.full.index(slot), pipeline.slots.index(slot), batch, head, start, stop, column
     )
 
 
 @gluon.jit
-def consumer_wait(pipeline: Pipeline, count: Value) -> Value:
+def wait_for_stage(pipeline: Pipeline, count: Value) -> Value:
+    """All the slots, once this one is full. It serves pipelines with several tiles to a stage."""
     slot, phase = slot_and_phase(pipeline, count)
     mbarrier.wait(pipeline.full.index(slot), phase)
-    return pipeline.slots.index(slot)
+    return pipeline.slots
+
+
+@gluon.jit
+def consumer_wait(pipeline: Pipeline, count: Value) -> Value:
+    return wait_for_stage(pipeline, count).index(slot_and_phase(pipeline, count)[0])
 
 
 @gluon.jit
@@ -156,6 +188,9 @@ def keep_order(pipeline: Pipeline, count: Value) -> None:
 @gluon.jit
 def consumer_release(pipeline: Pipeline, count: Value, READERS: gl.constexpr = 1) -> None:
     """The whole warpgroup must have waited for its products with the tile.
+
+    Whatever it loaded from the tile must have gone into such a product, or be followed by
+    `fence_async_shared`. A barrier does not keep TMA from overtaking a load.
 
     A consumer that alone reads a tile of a shared pipeline releases it for all the `READERS`.
     """
@@ -189,6 +224,13 @@ def left_operand(x: gl.tensor, b: Value) -> gl.tensor:
     """A product's result, rounded to stay in registers and be multiplied by a tile like `b`."""
     layout: gl.constexpr = gl.DotOperandLayout(0, mma_layout(b.shape[-1]), 2)
     return gl.convert_layout(x.to(b.dtype), layout, assert_trivial=True)
+
+
+@gluon.jit
+def pinned(x: gl.tensor) -> gl.tensor:
+    """`x`, but opaque to the compiler, which otherwise moves work so far that registers spill."""
+    PACK: gl.constexpr = 32 // x.dtype.primitive_bitwidth
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, PACK)
 
 
 @gluon.jit

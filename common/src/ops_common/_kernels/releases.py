@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import triton
+from triton._C.libtriton import ir
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.runtime import driver
 
@@ -22,6 +24,18 @@ if RELEASE >= (3, 8):
 else:
     tma_load, tma_store = tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
     async_load = async_copy.async_copy_global_to_shared
+
+if RELEASE >= (3, 8):
+    tma_add = tma.async_atomic_add
+else:
+
+    @builtin
+    def tma_add(descriptor: Any, coordinates: Any, tile: Any, _semantic: Any = None) -> None:
+        """The compiler has this operation, but Gluon has no name for it yet."""
+        indices = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+        add = ir.DESCRIPTOR_REDUCE_KIND.ADD
+        _semantic.builder.create_async_tma_reduce(add, descriptor.handle, indices, tile.handle)
+
 
 thread_barrier = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
 

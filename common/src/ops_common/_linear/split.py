@@ -48,7 +48,7 @@ class ChunkTable(NamedTuple):
     """What the kernels know of a packed row, in int32. Both are None for a plain batch."""
 
     chunk_bounds: Tensor | None = None
-    """`[slots, 2]`: each slot's first token and end."""
+    """`[slots, 3]`: each slot's first token and end. The last column is for `nth_to_start`."""
     cu_seqlens: Tensor | None = None
     """A copy, since the caller may edit its own before the backward."""
 
@@ -58,7 +58,7 @@ def allocate_chunk_table(cu_seqlens: Tensor | None, rows: Tensor, chunk: int) ->
     if cu_seqlens is None:
         return ChunkTable()
     slots = slot_count(1, rows.shape[1], cu_seqlens.shape[0] - 1, chunk)
-    shapes = (slots, 2), cu_seqlens.shape
+    shapes = (slots, 3), cu_seqlens.shape
     return ChunkTable(*(rows.new_empty(shape, dtype=torch.int32) for shape in shapes))
 
 

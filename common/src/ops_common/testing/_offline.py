@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
@@ -46,12 +47,24 @@ def offline_cases(table: Table, variants: Sequence[str]) -> dict[str, tuple[Devi
     return cases
 
 
+def _has_short_lived_barriers(kernel: Any) -> bool:
+    """See `make_barriers`. Triton looks after those of plain kernels."""
+    code = kernel.asm["ttgir"]
+    made, kept = (
+        len(re.findall(rf"ttg\.{op} .*memdesc<\d+x1xi64", code))
+        for op in ("local_alloc", "local_dealloc")
+    )
+    return kernel.src.fn.is_gluon() and "ttg.warp_specialize" not in code and kept < made
+
+
 def defects(kernels: Iterable[Any], card: Device) -> list[str]:
     """Why some of these compiled kernels would not run on the card, or would run wrongly."""
     found = []
     for kernel in {kernel.hash: kernel for kernel in kernels}.values():
         if kernel.metadata.shared > card.shared_memory:
             found.append(f"{kernel.name} takes {kernel.metadata.shared} bytes of shared memory")
+        if _has_short_lived_barriers(kernel):
+            found.append(f"{kernel.name} lets its barriers' memory be reused")
         found += [f"{kernel.name} {x}" for x in miscompiled(kernel)]
     return found
 

@@ -43,7 +43,7 @@ class Saved(NamedTuple):
     vectors: Tensor
     """`[slots, HV, VECTORS, chunk]`: see `_linear._kernels.gated.vectors`."""
     matrices: Tensor
-    """`[slots, HV, 2 × chunk, chunk]`: the rows of T, then those of P."""
+    """`[slots, HV, 2 × chunk, chunk]`: the rows of T, then those of P. Empty outside training."""
     h_split: Tensor
     transitions: Tensor
     chunk_bounds: Tensor | None = None
@@ -53,9 +53,10 @@ class Saved(NamedTuple):
     def allocate(cls, p: DeltaRule, training: bool, sharded: bool) -> "Saved":
         shape, heads = scan_shape(p.k, p.v), p.v.shape[2]
         slots, chunk = shape.slots(p.cu_seqlens), shape.chunk
+        matrices = slots, heads, 2 * chunk, chunk
         return cls(
             p.v.new_empty(slots, heads, VECTORS, chunk, dtype=torch.float32),
-            p.v.new_empty(slots, heads, 2 * chunk, chunk, dtype=working_type(p.v.dtype)),
+            p.v.new_empty(matrices if training else 0, dtype=working_type(p.v.dtype)),
             *allocate_splits(p.k, p.v, sharded),
             *allocate_chunk_table(p.cu_seqlens, p.v, chunk),
         )

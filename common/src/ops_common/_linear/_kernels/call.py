@@ -146,6 +146,9 @@ class Call:
             every=scan.prefill.every,
         )
 
+    def chain(self, scan: Scan) -> None:
+        self.splits.chain(scan.h_split, self.saved.transitions, scan.reverse)
+
     def scan_segments(self: _Call, launch: Callable[[_Call, Scan], None], scan: Scan) -> None:
         """The three steps of `segments`. Other ranks' states come in between the first two."""
         if self._splittable:
@@ -154,7 +157,7 @@ class Call:
         if self._cp is not None:
             exchange(self._cp, self.splits, scan.h_split, self.saved.transitions, scan.reverse)
         if self._splittable:
-            self.splits.chain(scan.h_split, self.saved.transitions, scan.reverse)
+            self.chain(scan)
         launch(self, scan)
 
 

@@ -51,8 +51,24 @@ def _chunk_table(
     sequence = last_start(cu_seqlens, sequences, slot, CHUNK)
     first, end = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1)
     start = tl.maximum(first + (slot - first // CHUNK - sequence) * CHUNK, 0)
-    tl.store(chunk_bounds + 2 * slot, start, mask=slot < slots)
-    tl.store(chunk_bounds + 2 * slot + 1, tl.minimum(start + CHUNK, end), mask=slot < slots)
+    tl.store(chunk_bounds + 3 * slot, start, mask=slot < slots)
+    tl.store(chunk_bounds + 3 * slot + 1, tl.minimum(start + CHUNK, end), mask=slot < slots)
+
+    # Here `slot` counts sequences. Each takes its rank among this program's, longest first.
+    real = slot < sequences
+    size = tl.load(cu_seqlens + slot + 1, real, -1) - tl.load(cu_seqlens + slot, real, 0)
+    size, own = size.to(tl.int32), slot[:, None]
+    ahead = tl.where(
+        slot[None, :] < own, size[None, :] >= size[:, None], size[None, :] > size[:, None]
+    )
+    rank = tl.program_id(0) * BLOCK + tl.sum((ahead & real[None, :]).to(tl.int32), 1)
+    tl.store(chunk_bounds + 3 * rank + 2, slot, mask=real)
+
+
+@triton.jit
+def nth_to_start(chunk_bounds: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """A packed row's scans start their longest sequences first, so that those end in time."""
+    return tl.load(chunk_bounds + 3 * n + 2)
 
 
 @triton.jit
@@ -65,7 +81,7 @@ def chunk_at(slot: tl.tensor, chunk_bounds: Value, length: tl.tensor, CHUNK: tl.
         stop = tl.minimum(start + CHUNK, length)
     else:
         batch = 0 * slot
-        start, stop = tl.load(chunk_bounds + 2 * slot), tl.load(chunk_bounds + 2 * slot + 1)
+        start, stop = tl.load(chunk_bounds + 3 * slot), tl.load(chunk_bounds + 3 * slot + 1)
     return batch, start, stop
 
 

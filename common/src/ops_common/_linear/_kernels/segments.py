@@ -22,7 +22,7 @@ from torch import Tensor
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import exact_precision, pointer_operand
 from ops_common._kernels.tile import Rows, Value, load_tile, open_rows, store_tile
-from ops_common._linear._kernels.chunks import Chunks, last_start
+from ops_common._linear._kernels.chunks import Chunks, last_start, nth_to_start
 from ops_common._linear.split import Split
 from ops_common._runtime.sizes import block_width, cdiv
 
@@ -37,6 +37,7 @@ class Packing(NamedTuple):
     """None for a plain batch."""
     global_cu_seqlens: Value
     """None without context parallelism."""
+    chunk_bounds: Value
 
 
 class Segment(NamedTuple):
@@ -99,7 +100,9 @@ def segment_at(
         slot = batch * tl.cdiv(length, CHUNK)
     else:
         sequence = index - total
-        if global_cu_seqlens is not None and (BEFORE_SPLIT or AFTER_SPLIT):
+        if not BEFORE_SPLIT and not AFTER_SPLIT:
+            sequence = nth_to_start(packing.chunk_bounds, tl.maximum(sequence, 0))
+        elif global_cu_seqlens is not None:
             edge = 0 * index + (length - 1 if BEFORE_SPLIT else 0)
             sequence = last_start(global_cu_seqlens, sequences, edge, None)
         if at_split:
@@ -174,6 +177,14 @@ def transition_settings(key: int) -> dict[str, Any]:
     }
 
 
+@triton.jit
+def link_at(second: Segment, step: Value, REVERSE: tl.constexpr) -> Value:
+    """The split points at both ends of the segment whose transition `_chain` applies at a step."""
+    index = second.later - 1 - step if REVERSE else step
+    start_point = second.start_point + index
+    return start_point, tl.where(index < second.later - 1, start_point + 1, second.last_point)
+
+
 @triton.jit(do_not_specialize=SIZES)
 def _chain(
     h_split: Value,
@@ -200,9 +211,7 @@ def _chain(
     if ~second.exists | (second.earlier != 1):
         return
     for step in tl.range(second.later, num_stages=1):
-        index = second.later - 1 - step if REVERSE else step
-        start_point = second.start_point + index
-        end_point = tl.where(index < second.later - 1, start_point + 1, second.last_point)
+        start_point, end_point = link_at(second, step, REVERSE)
         source = open_rows(h_split, end_point if REVERSE else start_point, head)
         target = open_rows(h_split, start_point if REVERSE else end_point, head)
         state = load_tile(target, row, row + ROWS, ROWS, K)
@@ -229,7 +238,7 @@ class SplitPoints(NamedTuple):
         """What a kernel needs for `segment_at`."""
         chunks, split, global_cu_seqlens = self
         sizes = {"length": chunks.length, "sequences": chunks.sequences, "heads": heads}
-        tensors = {"packing": Packing(chunks.cu_seqlens, global_cu_seqlens)}
+        tensors = {"packing": Packing(chunks.cu_seqlens, global_cu_seqlens, chunks.chunk_bounds)}
         return {"CHUNK": chunks.size, **tensors, **sizes, **split._asdict()}
 
     def chain(self, h_split: Tensor, transitions: Tensor, reverse: bool) -> None:

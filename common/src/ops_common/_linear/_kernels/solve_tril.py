@@ -74,8 +74,10 @@ def dither_rows(inverse: tl.tensor, rows: tl.tensor, dtype: tl.constexpr) -> tl.
     """`dither` for Gluon too, where the rows' numbers come with a layout."""
     if dtype == tl.bfloat16:
         threshold = (rows[:, None] * 40503 + 0x8000) & 0xFFFF
-        rounded = (inverse.to(tl.int32, bitcast=True) + threshold) & -0x10000
-        inverse = tl.where(inverse == inverse, rounded.to(tl.float32, bitcast=True), inverse)
+        bits = inverse.to(tl.int32, bitcast=True)
+        # The maximum keeps a NaN from overflowing into the sign.
+        high = (tl.maximum(bits + threshold, bits) >> 16).to(tl.int16)
+        inverse = high.to(tl.bfloat16, bitcast=True)
     return inverse.to(dtype)
 
 

@@ -19,7 +19,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ops_common._kernels.tile import Value, exp, rounded_operand, to_bfloat16, to_type
+from ops_common._kernels.tile import (
+    Value,
+    exp,
+    rounded_operand,
+    sigmoid,
+    to_bfloat16,
+    to_float32,
+    to_type,
+)
 
 # The largest |G − m| in a mild chunk of 64 tokens. That leaves 10^±20 of float32's range for the
 # state. A shorter chunk's limit is in proportion, since a stronger decay makes dg's terms cancel.
@@ -55,7 +63,7 @@ class ChunkDecay(NamedTuple):
 @triton.jit
 def activate(w: tl.tensor, DECAY: tl.constexpr) -> tl.tensor:
     """g from a float32 `w` of one of the other two forms."""
-    return -exp(w) if DECAY == "loglog" else _LOGIT_BOUND / (1 + exp(-w))
+    return -exp(w) if DECAY == "loglog" else _LOGIT_BOUND * sigmoid(w)
 
 
 @triton.jit
@@ -104,7 +112,9 @@ def grad_decay(dg: tl.tensor, w: tl.tensor, g: tl.tensor, DECAY: tl.constexpr) -
     if DECAY == "loglog":
         dg *= g
     elif DECAY == "logit":
-        dg *= g / (1 + exp(w.to(tl.float32)))
+        # 1 − sigmoid(w), from what `activate` has computed. Where e^−w overflows, g is 0.
+        w = to_float32(w)
+        dg *= g * (tl.minimum(exp(-w), 1e30) * sigmoid(w))
     return dg
 
 

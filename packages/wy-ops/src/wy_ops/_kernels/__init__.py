@@ -17,7 +17,7 @@ from wy_ops._kernels import representation
 from wy_ops._kernels.gates import activate, grad_gates
 from wy_ops._kernels.gradients import gradients
 from wy_ops._kernels.layer_step import layer_step as layer_step
-from wy_ops._kernels.operands import Operands, allocate_scratch
+from wy_ops._kernels.operands import Operands, Scratch
 from wy_ops._kernels.prepare import prepare
 from wy_ops._kernels.step import step as step
 from wy_ops._problems import Representation
@@ -26,8 +26,11 @@ from wy_ops._problems import Representation
 def forward(call: Forward) -> None:
     with Operands.forward(call) as (x, scan):
         activate(x)
-        prepare(x)
-        x.scan_segments(launch_scan, scan)
+        if twin := x.twin(x.prepare_config, "forward"):
+            x.scan_segments(twin.launch_scan, scan)
+        else:
+            prepare(x)
+            x.scan_segments(launch_scan, scan)
 
 
 @opaque
@@ -39,13 +42,12 @@ def _sum_partials(partials: Tensor, d_A_log: Tensor, d_bias: Tensor | None) -> N
 
 def backward(call: Backward) -> None:
     parts = BackwardParts(Operands, call)
-    scratch = allocate_scratch(parts.p, call.saved, parts.count)
+    scratch = Scratch(parts.p, call.saved, parts.count)
     for x, scan, grads, own in parts:
-        launch_scan(x, x.forward_scan._replace(states=scratch.states, updates=scratch.updates))
-        reverse = scan._replace(out=scratch.working_dv(grads.v), states=scratch.d_states)
+        dv = grads.v if x.matrices.dtype == x.v.dtype else scratch.wide_dv
+        reverse = scan._replace(out=dv, states=scratch.d_states)
         x.scan_segments(launch_reverse_scan, reverse)
-        gradients(x, scan.values, grads, scratch)
-        grad_gates(x, scratch.terms, grads, own(scratch.partials))
+        grad_gates(x, gradients(x, reverse, grads, scratch), dv, grads, own(scratch.partials))
     if scratch.partials is not None:
         _sum_partials(scratch.partials, call.grads.A_log, call.grads.dt_bias)
 

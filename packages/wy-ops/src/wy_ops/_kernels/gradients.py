@@ -8,17 +8,16 @@ and for dQ. They also write the terms of dg and dβ for `gates`. With ⟨,⟩ a 
 W = strict(dP ∘ QKᵀ) + E ∘ KKᵀ,
 
     PAIRS = rowsum(W) − colsum(W)    QUERY_STATE = γ ⟨dO, QS⟩    KEY_STATE = γ ⟨dV, KS⟩
-    KEY_OUTGOING = ρ ⟨U, KH⟩         THROUGH = γ_end sum(S ∘ H)   D_BETA = ⟨dV, U⟩ / β²
+    KEY_OUTGOING = ρ ⟨U, KH⟩         ΣTHROUGH = γ_end sum(S ∘ H)  D_BETA = ⟨dV, U⟩ / β²
 
 That form of D_BETA avoids reading V and rewriting dV. In rows where β is too small to divide by,
 `reverse_scan` has stored Z = dV / β instead of dV. Those rows are multiplied by β here, and
 
-    D_BETA = −rowsum(strict(ZUᵀ) ∘ D ∘ KKᵀ)      KEY_STATE = γ ⟨Z, KS⟩      BETA_VALUES = ⟨Z, V⟩
+    D_BETA = −rowsum(strict(ZUᵀ) ∘ D ∘ KKᵀ)      KEY_STATE = γ ⟨Z, KS⟩
 """
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,15 +27,15 @@ from ops_common._kernels.operands import operand, pointer_operand
 from ops_common._kernels.tile import (
     Value,
     as_operand,
-    gather_rows,
     load_tile,
     open_rows,
-    scatter_rows,
     store_tile,
     widened,
 )
+from ops_common._linear._kernels.call import Scan
 from ops_common._linear._kernels.chunks import chunk_at
 from ops_common._linear._kernels.gated.norms import inverse_norm, sum_of_squares, through_norm
+from ops_common._linear._kernels.gated.scan import launch_scan
 from ops_common._linear._kernels.gated.vectors import (
     BETA,
     KEY_NORM,
@@ -52,7 +51,6 @@ from ops_common._linear._kernels.gated.vectors import (
 from ops_common._runtime.sizes import cdiv
 from wy_ops._kernels.operands import Operands, Scratch
 from wy_ops._kernels.vectors import (
-    BETA_VALUES,
     D_BETA,
     KEY_OUTGOING,
     KEY_STATE,
@@ -80,19 +78,6 @@ class Work(NamedTuple):
     vectors: tl.tensor
     """The first value head's, as are `terms`."""
     terms: tl.tensor
-
-
-class Pointers(NamedTuple):
-    """Operands that cannot come by descriptor.
-
-    v and dv are read with a mask on each row. Triton 3.6 crashes if the q and k that stay in
-    registers are loaded through TMA.
-    """
-
-    q: Value
-    k: Value
-    v: Value
-    dv: Value
 
 
 class Streamed(NamedTuple):
@@ -137,12 +122,11 @@ def _state(
 def _pair_pass(
     at: Work, resident: Value, operands: Streamed, VALUES: tl.constexpr, PRECISION: tl.constexpr
 ) -> Value:
-    """dP, E, and whether any β is small."""
+    """dP and E."""
     q, k, rq, rk = resident
     CHUNK: tl.constexpr = k.shape[0]
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     dp_sum, e_sum = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
-    smalls = tl.zeros([CHUNK], tl.int32)
     for index in tl.range(at.group, disable_licm=True):
         head, vectors, terms = _member(at, index, CHUNK)
         dp, e = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
@@ -154,7 +138,6 @@ def _pair_pass(
             e = tl.dot(dv, u.T, e, input_precision=PRECISION)
         beta = load_vector(vectors, BETA, CHUNK)
         large = divisible(beta)
-        smalls += tl.where(large, 0, 1)
         missing_beta = tl.where(large, 1.0, beta)
         d_beta = tl.sum(tl.where(i == j, e, 0.0), 1) / (beta * beta)
         decay = pair_decay(vectors, CHUNK, k.dtype != tl.bfloat16)
@@ -167,7 +150,7 @@ def _pair_pass(
         dp *= tl.dot(q, k.T, input_precision=PRECISION) * rk[None, :]
         w = tl.where(i > j, dp * rq[:, None], 0.0) + e * (missing_beta * rk)[:, None]
         store_vector(terms, PAIRS, tl.sum(w, 1) - tl.sum(w, 0))
-    return dp_sum, e_sum, tl.sum(tl.where(tl.arange(0, CHUNK) < at.stop - at.start, smalls, 0)) > 0
+    return dp_sum, e_sum
 
 
 @triton.jit
@@ -218,7 +201,7 @@ def _key_pass(
             store_vector(terms, KEY_STATE, recalled * gamma * rk)
             store_vector(terms, KEY_OUTGOING, outgoing * rho * rk)
             total = tl.sum(through) * total_decay(vectors, CHUNK)
-            store_vector(terms, THROUGH, tl.full([CHUNK], total, tl.float32))
+            store_vector(terms, THROUGH, tl.full([CHUNK], total / CHUNK, tl.float32))
             recalled, outgoing, through = zero, zero, tl.zeros_like(through)
     return dk
 
@@ -252,28 +235,6 @@ def _query_pass(
     return dq
 
 
-@triton.jit
-def _finish_rows(at: Work, v: Value, dv: Value, copy: Value, CHUNK: tl.constexpr) -> None:
-    """Where β is small, turn Z into dV and find ⟨Z, V⟩. A `copy` gets every row of dV."""
-    tokens = at.start + tl.arange(0, CHUNK)
-    for index in tl.range(at.group, num_stages=1):
-        head, vectors, terms = _member(at, index, CHUNK)
-        values, grads = open_rows(v, at.batch, head), open_rows(dv, at.batch, head)
-        beta = load_vector(vectors, BETA, CHUNK)
-        small = ~divisible(beta) & (tokens < at.stop)
-        total = tl.zeros([CHUNK], tl.float32)
-        for column in tl.range(0, at.height, 64, num_stages=1):
-            due = small if copy is None else tokens < at.stop
-            z = gather_rows(grads, tokens, due, 64, column).to(tl.float32)
-            total += tl.sum(z * gather_rows(values, tokens, small, 64, column), 1)
-            if copy is None:
-                scatter_rows(grads, tokens, due, z * beta[:, None], column)
-            else:
-                z *= tl.where(small, beta, 1.0)[:, None]
-                scatter_rows(open_rows(copy, at.batch, head), tokens, due, z, column)
-        store_vector(terms, BETA_VALUES, total)
-
-
 @triton.jit(do_not_specialize=["length", "heads", "group"])
 def _wy_gradients(
     q: Value,
@@ -285,8 +246,8 @@ def _wy_gradients(
     d_states: Value,
     dq: Value,
     dk: Value,
-    pointers: Pointers,
-    float16_dv: Value,
+    q_rows: Value,
+    k_rows: Value,
     vectors: tl.tensor,
     terms: tl.tensor,
     scale: tl.float32,
@@ -302,7 +263,7 @@ def _wy_gradients(
     L2NORM: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """`dv` has the working type. With float16 inputs it is also copied to `float16_dv`."""
+    """q and k also come by pointer: Triton 3.6 crashes if tiles that stay in registers use TMA."""
     slot, head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
     batch, start, stop = chunk_at(slot, chunk_bounds, length, CHUNK)
     if start >= stop:
@@ -313,12 +274,12 @@ def _wy_gradients(
     terms = open_vectors(terms, slot, head * group, heads, CHUNK, TERMS)
     at = Work(slot, batch, start, stop, head * group, group, height, vectors, terms)
     scale = tl.cast(scale, tl.float32)
-    q_tile = load_tile(open_rows(pointers.q, batch, head), start, stop, CHUNK, K)
-    k_tile = load_tile(open_rows(pointers.k, batch, head), start, stop, CHUNK, K)
+    q_tile = load_tile(open_rows(q_rows, batch, head), start, stop, CHUNK, K)
+    k_tile = load_tile(open_rows(k_rows, batch, head), start, stop, CHUNK, K)
     rq, rk = load_vector(vectors, QUERY_NORM, CHUNK), load_vector(vectors, KEY_NORM, CHUNK)
     operands = Streamed(d_out, dv, updates, states, d_states)
 
-    dp, e, any_small = _pair_pass(at, (q_tile, k_tile, rq, rk), operands, VALUES, PRECISION)
+    dp, e = _pair_pass(at, (q_tile, k_tile, rq, rk), operands, VALUES, PRECISION)
     keys = widened(k_tile)
     pairs = as_operand(dp * rq[:, None], keys.dtype, PRECISION)
     grad = tl.dot(pairs.T, widened(q_tile), input_precision=PRECISION)
@@ -338,22 +299,16 @@ def _wy_gradients(
     grad = tl.dot(for_queries, keys, input_precision=PRECISION)
     grad = _query_pass(at, grad, raw, rq * scale, operands, VALUES, BLOCKS, PRECISION) * scale
     store_tile(open_rows(dq, batch, head), start, stop, through_norm(grad, raw, rq, L2NORM))
-    if float16_dv is not None:
-        _finish_rows(at, pointers.v, pointers.dv, float16_dv, CHUNK)
-    elif any_small:
-        tl.debug_barrier()  # every thread is done with Z
-        _finish_rows(at, pointers.v, pointers.dv, None, CHUNK)
 
 
-def gradients(x: Operands, d_out: Tensor, grads: DeltaRule, scratch: Scratch) -> None:
-    """Fill dq, dk and the gates' terms, and finish dv."""
-    config = x.config("wy.gradients")
-    fits = x.v.dtype == torch.bfloat16 and 64 < x.value <= 128
-    if fits and (twin := x.twin(config, "gradients", d_out, grads.q, grads.k, grads.v)):
-        twin.gradients(x, d_out, grads, scratch)
-        return
+def gradients(x: Operands, reverse: Scan, grads: DeltaRule, scratch: Scratch) -> Tensor:
+    """Fill dq and dk, and return the gates' terms. It recomputes S and U."""
+    config, (d_out, dv) = x.config("wy.gradients"), (reverse.values, reverse.out)
+    if twin := x.twin(config, "backward", d_out, grads.q, grads.k, grads.v):
+        return twin.gradients(x, reverse, grads, scratch)
     size, values = x.chunks.size, config.streamed
-    dv = scratch.working_dv(grads.v)
+    states, updates, terms = scratch.states, scratch.updates, scratch.terms()
+    launch_scan(x, x.forward_scan._replace(states=states, updates=updates))
     launch(
         _wy_gradients,
         (x.chunks.slots * x.k.shape[1],),
@@ -361,15 +316,14 @@ def gradients(x: Operands, d_out: Tensor, grads: DeltaRule, scratch: Scratch) ->
         x.tokens(x.k, config),
         x.tokens(d_out, config, values),
         x.tokens(dv, config, values),
-        operand(scratch.updates, size, config.descriptors, values),
-        x.states(scratch.states, config, values),
-        x.states(scratch.d_states, config, values),
+        operand(updates, size, config.descriptors, values),
+        x.states(states, config, values),
+        x.states(reverse.states, config, values),
         x.tokens(grads.q, config),
         x.tokens(grads.k, config),
-        Pointers(*map(pointer_operand, (x.q, x.k, x.v, dv))),
-        None if scratch.dv is None else pointer_operand(grads.v),
+        *map(pointer_operand, (x.q, x.k)),
         x.vectors,
-        scratch.terms,
+        terms,
         x.p.scale,
         heads=x.heads,
         group=x.group,
@@ -381,3 +335,4 @@ def gradients(x: Operands, d_out: Tensor, grads: DeltaRule, scratch: Scratch) ->
         **x.constants,
         **config.options,
     )
+    return terms

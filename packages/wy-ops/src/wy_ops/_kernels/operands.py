@@ -1,6 +1,7 @@
 """One call of the delta rule, as its kernels take it."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,28 @@ from wy_ops._problems import DeltaRule, Saved
 class Operands(GatedCall):
     RULE, CONFIGS = "wy", TABLE
 
+    @property
+    def trains(self) -> bool:
+        return self.saved.matrices.dim() > 1
+
+    def allocate_matrices(self) -> None:
+        """Outside training, only some kernels need room for them."""
+        if not self.trains:
+            size = self.chunks.size
+            self.matrices = self.matrices.new_empty(*self.vectors.shape[:2], 2 * size, size)
+
+    @property
+    def bounded(self) -> bool:
+        """Whether the inverse may be taken in float16.
+
+        That drops terms below 1e-7. Times a large state, those would show in a float16 output.
+        """
+        return self.l2norm and self.k.dtype != torch.float16
+
+    @property
+    def prepare_config(self) -> Config:
+        return self.config("wy.prepare" if self.bounded else "wy.prepare_unnormed")
+
     def config(self, kernel: str) -> Config:
         half = self.k.dtype == torch.float16
         return super().config(IN_FLOAT16.get(kernel, kernel) if half else kernel)
@@ -25,35 +48,41 @@ class Operands(GatedCall):
         return gluon_twin(config, f"{__package__}.{name}", self.q, self.k, self.v, *others)
 
 
-class Scratch(NamedTuple):
-    """What the backward's kernels hand to each other, mostly for each slot and value head."""
+class Scratch:
+    """What the backward's kernels hand to each other, mostly for each slot and value head.
 
-    states: Tensor
-    """S, the incoming state, as `[V, K]`."""
-    d_states: Tensor
-    """H, the gradient of the outgoing state, likewise."""
-    updates: Tensor
-    """U."""
-    terms: Tensor
-    """See `gates`."""
-    partials: Tensor | None
-    """Each slot's partial sums for the gradients of A_log and dt_bias, over the whole batch."""
-    dv: Tensor | None
-    """A float32 buffer for dV, which float16 inputs need."""
+    Each tensor is allocated at its first use, and serves every part of the batch.
+    """
 
-    def working_dv(self, dv: Tensor) -> Tensor:
-        return dv if self.dv is None else by_head(self.dv)[0]
+    def __init__(self, p: DeltaRule, saved: Saved, parts: int) -> None:
+        whole, heads, _, self._chunk = saved.vectors.shape
+        self._p, self._saved, self._parts = p, saved, parts
+        self._items = whole // parts, heads
+        self._terms: Tensor | None = None
+        self.d_states = saved.matrices.new_empty(*self._items, *saved.h_split.shape[2:])
+        """H, the gradient of the outgoing state, as `[V, K]`."""
+        self.partials = None if p.A_log is None else saved.vectors.new_empty(whole, heads, 2)
+        """Each slot's partial sums for the gradients of A_log and dt_bias, over the whole batch."""
 
+    @functools.cached_property
+    def states(self) -> Tensor:
+        """S, the incoming state, likewise."""
+        return self.d_states.new_empty(self.d_states.shape)
 
-def allocate_scratch(p: DeltaRule, saved: Saved, parts: int) -> Scratch:
-    whole, heads, _, chunk = saved.vectors.shape
-    slots, (value, key) = whole // parts, saved.h_split.shape[2:]
-    working, widened = saved.matrices.new_empty, saved.matrices.dtype != p.v.dtype
-    return Scratch(
-        working(slots, heads, value, key),
-        working(slots, heads, value, key),
-        working(slots, heads, chunk, value),
-        saved.vectors.new_empty(slots, heads, TERMS.value, chunk),
-        None if p.A_log is None else saved.vectors.new_empty(whole, heads, 2),
-        working(p.v.shape[0] // parts, *p.v.shape[1:]) if widened else None,
-    )
+    @functools.cached_property
+    def updates(self) -> Tensor:
+        """U."""
+        return self.d_states.new_empty(*self._items, self._chunk, self.d_states.shape[2])
+
+    @functools.cached_property
+    def wide_dv(self) -> Tensor:
+        """A float32 buffer for dV, which float16 inputs need."""
+        batch, *sizes = self._p.v.shape
+        return by_head(self.d_states.new_empty(batch // self._parts, *sizes))[0]
+
+    def terms(self, parts: int = 1) -> Tensor:
+        """See `gates`, which sums each head's `parts`."""
+        if self._terms is None:
+            shape = *self._items, parts * TERMS.value, self._chunk
+            self._terms = self._saved.vectors.new_empty(shape)
+        return self._terms

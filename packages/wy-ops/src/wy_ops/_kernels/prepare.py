@@ -3,7 +3,6 @@
 T = (I + strict(β KKᵀ ∘ D))⁻¹      P = scale QKᵀ ∘ D
 """
 
-import torch
 import triton
 import triton.language as tl
 
@@ -82,13 +81,8 @@ def _wy_prepare(
 
 
 def prepare(x: Operands) -> None:
-    # An inverse taken in float16 drops terms below 1e-7. Times a large state, those would show in
-    # a float16 output.
-    bounded = x.l2norm and x.k.dtype != torch.float16
-    config = x.config("wy.prepare" if bounded else "wy.prepare_unnormed")
-    if twin := x.twin(config, "prepare"):
-        twin.prepare(x)
-        return
+    config = x.prepare_config
+    x.allocate_matrices()
     columns = config.streamed
     launch(
         _wy_prepare,
@@ -103,7 +97,7 @@ def prepare(x: Operands) -> None:
         COLUMNS=columns,
         DTYPE=triton_type(x.matrices.dtype),
         L2NORM=x.l2norm,
-        INVERSE_PRECISION=inverse_precision(x.k.dtype, bounded),
+        INVERSE_PRECISION=inverse_precision(x.k.dtype, x.bounded),
         **x.chunks.arguments,
         **x.constants,
         **config.options,

@@ -7,10 +7,8 @@ from ops_common._kernels.tile import masked_exp2
 from ops_common._linear._kernels.gated.vectors import G_LOW, G, load_vector
 
 # The backward's `terms` are laid out like the vectors, with these rows. `gradients` defines them.
-TERMS = tl.constexpr(7)
-PAIRS, QUERY_STATE, KEY_STATE, KEY_OUTGOING, THROUGH, D_BETA, BETA_VALUES = map(
-    tl.constexpr, range(7)
-)
+TERMS = tl.constexpr(6)
+PAIRS, QUERY_STATE, KEY_STATE, KEY_OUTGOING, THROUGH, D_BETA = map(tl.constexpr, range(6))
 
 
 @triton.jit

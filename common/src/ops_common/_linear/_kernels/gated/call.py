@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from ops_common._kernels.operands import gluon_twin, operand
-from ops_common._linear._kernels.call import Call
+from ops_common._linear._kernels.call import Call, Scan
 from ops_common._linear._kernels.solve_tril import inverse_precision
 from ops_common._linear.context_parallel import ContextParallel
 from ops_common._runtime.configs import Config
@@ -50,6 +50,12 @@ class GatedCall(Call):
 
     def scan_twin(self, config: Config, *others: Tensor) -> Any:
         return gluon_twin(config, f"{__package__}.scan", self.keys.q, self.keys.k, self.v, *others)
+
+    def chain(self, scan: Scan) -> None:
+        if twin := gluon_twin(self.config(f"{self.RULE}.map"), "ops_common._linear._kernels.chain"):
+            twin.chain(self.splits, scan.h_split, self.saved.transitions, scan.reverse)
+        else:
+            super().chain(scan)
 
     def states(self, x: Tensor | None, config: Config, values: int) -> Any:
         return operand(x, values, config.descriptors, self.width)

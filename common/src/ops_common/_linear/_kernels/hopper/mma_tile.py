@@ -13,15 +13,13 @@ from ops_common._kernels.tile import Value
 MMA_TILE = gl.constexpr(mma_layout(64))
 ROW, COLUMN = gl.constexpr(gl.SliceLayout(1, MMA_TILE)), gl.constexpr(gl.SliceLayout(0, MMA_TILE))
 
-# It sets warp, r and c.
+# It sets warp, r and c from the number of the thread's first entry. If it read %tid instead, ptxas
+# would give the warps of a specialised kernel no uniform registers.
 _PLACE = """
     .reg .b32 warp, r, c;
-    mov.u32 c, %tid.x;
-    shr.u32 warp, c, 5; and.b32 warp, warp, 3;
-    shr.u32 r, c, 2; and.b32 r, r, 7;
-    and.b32 c, c, 3;
+    bfe.u32 warp, $32, 10, 2; bfe.u32 r, $32, 6, 3; bfe.u32 c, $32, 1, 2;
 """
-_OPERANDS = gl.constexpr(",".join(["=r"] * 16 + ["r"] * 16))
+_OPERANDS = gl.constexpr(",".join(["=r"] * 16 + ["r"] * 32))
 
 
 def scoped(lines: list[str]) -> str:
@@ -33,7 +31,10 @@ def scoped(lines: list[str]) -> str:
 def on_registers(PTX: gl.constexpr, x: gl.tensor) -> gl.tensor:
     """The 16-bit tile that `PTX` writes to $0 … $15, from `x` in $16 … $31."""
     gl.static_assert(x.type.layout == MMA_TILE)
-    return gl.inline_asm_elementwise(PTX, _OPERANDS, [x], x.dtype, is_pure=True, pack=32)
+    entries = gl.arange(0, ROWS, ROW)[:, None] * ROWS + gl.arange(0, ROWS, COLUMN)[None, :]
+    return gl.inline_asm_elementwise(
+        PTX, _OPERANDS, [x, entries.to(gl.int16)], x.dtype, is_pure=True, pack=32
+    )
 
 
 def _masking() -> str:
@@ -71,8 +72,10 @@ def masked(x: gl.tensor, RELATION: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def constant(RELATION: gl.constexpr, VALUE: gl.constexpr) -> gl.tensor:
-    return masked(gl.full([ROWS, ROWS], VALUE, gl.bfloat16, MMA_TILE), RELATION)
+def constant(
+    RELATION: gl.constexpr, VALUE: gl.constexpr, DTYPE: gl.constexpr = gl.bfloat16
+) -> gl.tensor:
+    return masked(gl.full([ROWS, ROWS], VALUE, DTYPE, MMA_TILE), RELATION)
 
 
 @gluon.jit
@@ -82,7 +85,14 @@ def lag() -> gl.tensor:
 
 @gluon.jit
 def diagonal(x: gl.tensor) -> gl.tensor:
-    return gl.sum(gl.where(lag() == 0, x, 0.0), 1)
+    """Each row keeps the half of its columns that has its entry, until 8 are left."""
+    for level in gl.static_range(3):
+        early, late = gl.split(x.reshape([ROWS, 2, 32 >> level]).permute([0, 2, 1]))
+        rows = gl.arange(0, ROWS, gl.SliceLayout(1, early.type.layout))[:, None]
+        x = gl.where(rows & 32 >> level == 0, early, late)
+    columns = gl.arange(0, 8, gl.SliceLayout(0, x.type.layout))[None, :]
+    own = gl.sum(gl.where(rows & 7 == columns, x, 0.0), 1)
+    return gl.convert_layout(own, ROW, assert_trivial=True)
 
 
 @gluon.jit

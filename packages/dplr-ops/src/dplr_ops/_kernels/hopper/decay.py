@@ -5,10 +5,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from dplr_ops._kernels.decay import LOWEST, activate, split
-from ops_common._kernels.hopper import ROWS, left_operand, store_shared, wgmma_async
-from ops_common._kernels.releases import thread_barrier
-from ops_common._kernels.tile import Value
-from ops_common._linear._kernels.hopper.mma_tile import MMA_TILE, ROW
+from ops_common._kernels.hopper import ROWS, TILE, left_operand, store_shared, wgmma_async
+from ops_common._kernels.releases import reinterpret, thread_barrier
+from ops_common._kernels.tile import Value, to_float32
+from ops_common._linear._kernels.hopper.mma_tile import MMA_TILE, ROW, constant
+
+# A mild chunk sums a "logit" decay in float16, with one product where `split` takes two. g is at
+# most 0.61, so that moves no factor by more than 2e-4. It is divided by this, which keeps a weak
+# decay out of the subnormals, and the weights are multiplied by it.
+UNIT = gl.constexpr(2.0**-8)
 
 
 @gluon.jit
@@ -22,7 +27,7 @@ def log_decay(w: gl.tensor, tokens: gl.tensor, DECAY: gl.constexpr) -> gl.tensor
     g = w
     if DECAY != "log":
         real = gl.arange(0, ROWS, ROW)[:, None] < tokens
-        g = gl.where(real, activate(w.to(gl.float32), DECAY), 0.0)
+        g = gl.where(real, activate(to_float32(w), DECAY), 0.0)
     return floored(g)
 
 
@@ -56,20 +61,31 @@ def _sums(weights: Value, tile: Value, earlier: Value) -> Value:
 
 
 @gluon.jit
-def decay_sums(
-    tile: Value, tokens: gl.tensor, shares: Value, triangles: Value, DECAY: gl.constexpr
-) -> Value:
-    """g, and its sums over tokens, each weighted by one of the `triangles` less its share.
+def _weights(RELATION: gl.constexpr, share: gl.tensor, tile: Value) -> gl.tensor:
+    ONE: gl.constexpr = UNIT if tile.dtype == gl.float16 else 1.0
+    return left_operand(constant(RELATION, ONE, tile.dtype) - (share * ONE).to(tile.dtype), tile)
 
-    The tile is overwritten, and a barrier is needed before it is written again.
+
+@gluon.jit
+def decay_sums(
+    tile: Value, tokens: gl.tensor, shares: Value, FIRST: gl.constexpr, DECAY: gl.constexpr
+) -> Value:
+    """g, and one or two sums over tokens, each weighted by a triangle of ones less its share.
+
+    The triangles are where the row is `FIRST`, and then "lt", the column. The tile is overwritten,
+    and a barrier is needed before it is written again.
     """
+    g = to_float32(tile.load(MMA_TILE))
+    if DECAY == "logit":
+        tile = reinterpret(tile, gl.float16, [ROWS, ROWS], TILE)
+        real = gl.arange(0, ROWS, ROW)[:, None] < tokens
+        scaled = gl.where(real, activate(g, DECAY) * (1 / UNIT), 0.0)
+        store_shared(tile, scaled)
+        g = scaled * UNIT
     weights: Value = ()
-    for i in gl.static_range(len(triangles)):
-        weights += (left_operand(triangles[i] - shares[i].to(gl.bfloat16), tile),)
-    g = tile.load(MMA_TILE).to(gl.float32)
-    if DECAY == "log":
-        sums = _sums(weights, tile, None)
-    else:
+    for i in gl.static_range(len(shares)):
+        weights += (_weights("lt" if i else FIRST, shares[i], tile),)
+    if DECAY == "loglog":
         g = log_decay(g, tokens, DECAY)
         high, low = split(g, gl.bfloat16)
         store_shared(tile, low)
@@ -77,4 +93,6 @@ def decay_sums(
         thread_barrier()
         store_shared(tile, high)
         sums = _sums(weights, tile, sums)
+    else:
+        sums = _sums(weights, tile, None)
     return g, sums

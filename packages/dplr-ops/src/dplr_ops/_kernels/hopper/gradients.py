@@ -17,6 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from dplr_ops._kernels.decay import activate, grad_decay, split
+from dplr_ops._kernels.hopper.decay import UNIT
 from dplr_ops._kernels.hopper.hard_gradients import hard_gradients
 from dplr_ops._kernels.operands import Factors, Operands
 from ops_common._kernels.hopper import (
@@ -31,8 +32,8 @@ from ops_common._kernels.hopper import (
     transposed,
 )
 from ops_common._kernels.launcher import launch
-from ops_common._kernels.releases import thread_barrier
-from ops_common._kernels.tile import LOG2E, Value, exp
+from ops_common._kernels.releases import reinterpret, thread_barrier
+from ops_common._kernels.tile import LOG2E, Value, exp, to_float32
 from ops_common._linear._kernels.call import Scan
 from ops_common._linear._kernels.chunks import chunk_at
 from ops_common._linear._kernels.hopper.mma_tile import allocate
@@ -60,6 +61,11 @@ def _load(tile: Value) -> gl.tensor:
 
 
 @gluon.jit
+def _wide(tile: Value) -> gl.tensor:
+    return to_float32(_load(tile))
+
+
+@gluon.jit
 def _zeros(COUNT: gl.constexpr) -> gl.tensor:
     return gl.zeros([COUNT, CHUNK], gl.float32, _layout(COUNT, gl.num_warps()))
 
@@ -80,7 +86,7 @@ def _request(sources: Value, full: Value, batch: Value, head: Value, rows: Value
 def _log_decay(w: gl.tensor, tokens: gl.tensor, DECAY: gl.constexpr) -> gl.tensor:
     g = w
     if DECAY != "log":
-        g = gl.where(_indices(w.shape[0])[1] < tokens, activate(g.to(gl.float32), DECAY), 0.0)
+        g = gl.where(_indices(w.shape[0])[1] < tokens, activate(to_float32(g), DECAY), 0.0)
     return g
 
 
@@ -88,7 +94,7 @@ def _log_decay(w: gl.tensor, tokens: gl.tensor, DECAY: gl.constexpr) -> gl.tenso
 def _add_sums(total: gl.tensor, x: gl.tensor, weights: Value) -> gl.tensor:
     """`total + x @ weights`."""
     LEFT: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
-    parts = split(x, gl.bfloat16)
+    parts = (x,) if x.dtype == gl.float16 else split(x, gl.bfloat16)
     first = gl.convert_layout(parts[0], LEFT, assert_trivial=True)
     last = gl.convert_layout(parts[len(parts) - 1], LEFT, assert_trivial=True)
     total = warpgroup_mma(first, weights, total, is_async=True)
@@ -144,7 +150,8 @@ def _mild_gradients(
     K: gl.constexpr = state.shape[0]
     qk, start, tokens = first.slice(0, CHUNK, 1), place.start, place.stop - place.start
     i, j = _indices(CHUNK)
-    store_shared(ab, gl.where(i >= j, 0.5, -0.5))
+    weights = reinterpret(ab, gl.float16, [CHUNK, CHUNK], TILE) if DECAY == "logit" else ab
+    store_shared(weights, gl.where(i >= j, 0.5, -0.5) * (UNIT if DECAY == "logit" else 1.0))
 
     mbarrier.wait(full.index(0), 0)
     w, spare, q, k, a, b = (
@@ -156,11 +163,12 @@ def _mild_gradients(
         transposed(b),
     )
     g = _log_decay(w, tokens, DECAY)
-    sums = _add_sums(_zeros(K), g, transposed(ab)) * LOG2E
-    q.store((_load(q) * scale * gl.exp2(sums)).to(gl.bfloat16))
-    a.store((_load(a) * gl.exp2(sums - g.to(gl.float32) * LOG2E)).to(gl.bfloat16))
-    k.store((_load(k) * gl.exp2(-sums)).to(gl.bfloat16))
-    b.store((_load(b) * gl.exp2(-sums)).to(gl.bfloat16))
+    summed = (g * (1 / UNIT)).to(gl.float16) if DECAY == "logit" else g
+    sums = _add_sums(_zeros(K), summed, transposed(weights)) * LOG2E
+    q.store((_wide(q) * scale * gl.exp2(sums)).to(gl.bfloat16))
+    a.store((_wide(a) * gl.exp2(sums - to_float32(g) * LOG2E)).to(gl.bfloat16))
+    k.store((_wide(k) * gl.exp2(-sums)).to(gl.bfloat16))
+    b.store((_wide(b) * gl.exp2(-sums)).to(gl.bfloat16))
     # Add a zero that the compiler cannot fold, or it keeps the exponentials and spills.
     sums += 0.0 * scale
 
@@ -175,11 +183,11 @@ def _mild_gradients(
 
     mbarrier.wait(full.index(2), 0)
     half = exp(0.5 * total)
-    through = gl.sum(_load(state).to(gl.float32) * _load(h), 1)[:, None] * half * half
+    through = gl.sum(_wide(state) * _wide(h), 1)[:, None] * half * half
     dk, db = _both(h, v, u)
-    through += gl.sum(_load(k) * dk + _load(b) * db, 1)[:, None] * half
+    through += gl.sum(_wide(k) * dk + _wide(b) * db, 1)[:, None] * half
     dk, db = _add_pairs((dk * half, db * half), (q, a), (qk, ak, qb, ab))
-    terms = -(_load(k) * dk) - _load(b) * db
+    terms = -(_wide(k) * dk) - _wide(b) * db
     _send(grads.k, v, dk * gl.exp2(-sums), place)
     _send(grads.b, u, db * gl.exp2(-sums), place)
 
@@ -187,14 +195,14 @@ def _mild_gradients(
     dq, da = _both(state, d_out, z)
     pairs = transposed(qk), transposed(qb), transposed(ak), transposed(ab)
     dq, da = _add_pairs((dq * half, da * half), (k, b), pairs)
-    terms += _load(q) * dq
+    terms += _wide(q) * dq
     _send(grads.q, d_out, dq * gl.exp2(sums) * scale, place)
     w = (w.to(gl.int16, bitcast=True) | (start >> 31).to(gl.int16)).to(w.dtype, bitcast=True)
     g = _log_decay(w, tokens, DECAY)
-    _send(grads.a, z, da * gl.exp2(sums - g.to(gl.float32) * LOG2E), place)
+    _send(grads.a, z, da * gl.exp2(sums - to_float32(g) * LOG2E), place)
 
     store_shared(ab, gl.where(i + (start >> 31) >= j, 0.5, -0.5))
-    da *= _load(a)
+    da *= _wide(a)
     terms += da
     dg = _add_sums(through + 0.5 * gl.sum(terms, 1)[:, None] - da, terms, ab)
     _send(grads.w, spare, grad_decay(dg, w, g, DECAY), place)
@@ -256,6 +264,7 @@ def _dplr_gradients(
     else:
         _mild_gradients(factors, values, states, spare, full, total, scale, grads, place, DECAY)
     tma.store_wait(0)
+    full._keep_alive()
 
 
 def gradients(x: Operands, reverse: Scan, grads: Factors, hard: bool) -> None:

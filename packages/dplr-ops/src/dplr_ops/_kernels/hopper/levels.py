@@ -94,7 +94,8 @@ def _dplr_levels(
     lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
     least = gl.where(forward != 0, least_hard(False), least_hard(True))
     first, end = own_items(hard, items, group, lanes, least)
-    sources, targets, full = (w, q, k, a, b), (qk, qb, ak), make_barriers(1, 1).index(0)
+    barriers = make_barriers(1, 1)
+    sources, targets, full = (w, q, k, a, b), (qk, qb, ak), barriers.index(0)
     tiles: Value = ()
     for _ in gl.static_range(len(sources)):
         tiles += (allocate(gl.bfloat16),)
@@ -118,6 +119,7 @@ def _dplr_levels(
             tma.store_wait(0)
             thread_barrier()
             done += 1
+    barriers._keep_alive()
 
 
 def prepare_hard(x: Operands, forward: bool) -> None:

@@ -21,9 +21,9 @@ from ops_common._kernels.hopper import (
     wgmma_async,
 )
 from ops_common._kernels.launcher import launch
-from ops_common._kernels.tile import LOG2E, Value
+from ops_common._kernels.tile import LOG2E, Value, to_float32
 from ops_common._linear._kernels.chunks import chunk_at
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, allocate, constant
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, allocate
 
 
 @gluon.jit(do_not_specialize=["length", "heads", "key"])
@@ -41,7 +41,8 @@ def _dplr_prepare(
     DECAY: gl.constexpr,
 ) -> None:
     item = gl.program_id(0)
-    head, full = item % heads, make_barriers(1, 1).index(0)
+    barriers = make_barriers(1, 1)
+    head, full = item % heads, barriers.index(0)
     batch, start, stop = chunk_at(item // heads, chunk_bounds, length, CHUNK)
     w_tile, a_tile, b_tile = allocate(w.dtype), allocate(a.dtype), allocate(b.dtype)
     mbarrier.expect(full, 3 * w.block_type.nbytes)
@@ -53,12 +54,12 @@ def _dplr_prepare(
     first = gl.arange(0, CHUNK, ROW) == 0
     i, j = gl.arange(0, CHUNK, ROW)[:, None], gl.arange(0, CHUNK, COLUMN)[None, :]
     # Sums start at the second token. The first row's would be empty, so it takes the total.
-    weights = constant("ge", 1.0) + gl.where(i == 0, 1.0, 0.0).to(gl.bfloat16)
-    g, sums = decay_sums(w_tile, stop - start, (gl.where(j == 0, 1.0, 0.0),), (weights,), DECAY)
+    share = gl.where(j == 0, 1.0, 0.0) - gl.where(i == 0, 1.0, 0.0)
+    g, sums = decay_sums(w_tile, stop - start, (share,), "ge", DECAY)
     sums = sums[0]
     row = totals + item.to(gl.int64) * key + j + 0 * i
     gl.store(row, sums, mask=(i == 0) & (j < key))
-    readers, writers = a_tile.load(MMA_TILE).to(gl.float32), b_tile.load(MMA_TILE).to(gl.float32)
+    readers, writers = to_float32(a_tile.load(MMA_TILE)), to_float32(b_tile.load(MMA_TILE))
     half_total = largest(sums) * (32.0 / gl.maximum(stop - start, 1))
     sizes = gl.maximum(
         gl.where(first, gl.maximum(half_total, largest(g) * (MILD / MILD_FIRST)), 0.0),
@@ -74,6 +75,7 @@ def _dplr_prepare(
     if not is_hard:
         is_hard = store_inverse(pairs, inverses, a_tile, Tokens(batch, head, start, stop))
     gl.store(hard + item, chunk_kind(is_hard, stop - start))
+    barriers._keep_alive()
 
 
 def prepare(x: Operands) -> None:

@@ -136,6 +136,7 @@ def _dplr_scan(
     leave_state(state, state_io, segment, block, FIRST_PASS, REVERSE)
     tma.store_wait(0)
     tiles._keep_alive()
+    barriers._keep_alive()
 
 
 def launch_scan(x: Operands, scan: Scan) -> None:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
     mbarrier,
     tma,
     warpgroup_mma,
@@ -36,8 +37,8 @@ from ops_common._kernels.hopper import (
     wgmma_async,
 )
 from ops_common._kernels.releases import thread_barrier
-from ops_common._kernels.tile import LOG2E, Value, exp
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, constant, masked
+from ops_common._kernels.tile import LOG2E, Value, exp, to_float32
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, masked
 
 TILES = gl.constexpr(7)
 W, K, A, B, T, V, Q = map(gl.constexpr, range(7))
@@ -97,7 +98,8 @@ def start_step(
     low = _visible(_matrix(x, T, True), w, False, REVERSE)
     if x.hard:
         if DECAY == "log":
-            store_shared(w, floored(w.load(MMA_TILE)))
+            w.store(floored(w.load(MMA_TILE)))
+        fence_async_shared()
         thread_barrier()
         sources, full = stored
         mbarrier.expect(full, 3 * sources[0].block_type.nbytes)
@@ -105,25 +107,24 @@ def start_step(
         tma_load_tile(sources[1], full, _tile(x, T), x.batch, x.head, x.start, x.stop)
         tma_load_tile(sources[2], full, _tile(x, Q), x.batch, x.head, x.start, x.stop)
 
-    triangles = constant("gt", 1.0), constant("lt", 1.0)
     if REVERSE:
         share = gl.where(x.hard, 0.0, 0.5)
-        g, sums = decay_sums(w, x.stop - x.start, (share, share), triangles, DECAY)
+        g, sums = decay_sums(w, x.stop - x.start, (share, share), "gt", DECAY)
         before, after = exp(sums[0]), exp(sums[1])
         through = gl.exp2((sums[0] + g) * LOG2E) * scale
     else:
         # In a mild chunk the sums are G − g − G₀ and G₀ − G, where G₀ is the first token's.
         mild, first = gl.where(x.hard, 0.0, 1.0), gl.arange(0, ROWS, COLUMN)[None, :] == 0
         shares = gl.where(first, mild, 0.0), gl.where(first, 0.0, mild)
-        g, sums = decay_sums(w, x.stop - x.start, shares, triangles, DECAY)
+        g, sums = decay_sums(w, x.stop - x.start, shares, "gt", DECAY)
         exponent = sums[0] * LOG2E + mild * headroom(ROWS)
         before, after = gl.exp2(exponent), gl.exp2(sums[1] * LOG2E - mild * headroom(ROWS))
         through = gl.exp2(exponent + g * LOG2E)
-    k, b = _matrix(x, K, False), _matrix(x, B, False)
+    k, b = to_float32(_matrix(x, K, False)), to_float32(_matrix(x, B, False))
     _tile(x, K).store((k * (through if REVERSE else after)).to(gl.bfloat16))
     _tile(x, B).store((b * (before if REVERSE else after)).to(gl.bfloat16))
-    q = left_operand(q * (after if REVERSE else through), w)
-    return q, left_operand(a * (after if REVERSE else before), w), high, low
+    q = left_operand(to_float32(q) * (after if REVERSE else through), w)
+    return q, left_operand(to_float32(a) * (after if REVERSE else before), w), high, low
 
 
 @gluon.jit

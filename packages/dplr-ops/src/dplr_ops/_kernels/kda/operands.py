@@ -61,7 +61,7 @@ class Scratch(NamedTuple):
     """Each slot's partial sums, over the whole batch."""
     d_dt_bias: Tensor | None
     dq: Tensor | None
-    """`[B, HV, T, K]` in the working type, if the gradient has fewer heads or another type."""
+    """`[B, HV, T, K]` in float32, if the gradient has fewer heads or another type."""
     dk: Tensor | None
     dv: Tensor | None
 
@@ -85,7 +85,7 @@ def allocate_scratch(p: Kda, saved: KdaSaved, parts: int) -> Scratch:
         updates=working(slots, heads, chunk, value),
         d_A_log=None if p.A_log is None else saved.vectors.new_empty(whole, heads, 1),
         d_dt_bias=None if p.dt_bias is None else saved.vectors.new_empty(whole, heads, key),
-        dq=working(*rows, key) if summed else None,
-        dk=working(*rows, key) if summed else None,
+        dq=saved.vectors.new_empty(*rows, key) if summed else None,
+        dk=saved.vectors.new_empty(*rows, key) if summed else None,
         dv=working(*rows, value) if widened else None,
     )

@@ -1,5 +1,7 @@
-"""Gluon twins of `prepare`, the scans and `gradients`, for Hopper and K from 65 to 128.
+"""The gated rule in three Gluon kernels, for Hopper and K from 65 to 128.
 
-All are memory-bound, and read no operand twice. In the scans and `gradients` a producer warp
-keeps the loads in flight, whatever the two consumer warpgroups are doing.
+`forward` does the work of the plain `prepare` and `scan`. After the shared reverse scan, `backward`
+does that of `rescan` and `gradients`. In both, a program scans one head's 128 value columns with
+three warpgroups. One runs `recurrence`, and hands each chunk's S and U to the others through shared
+memory, so neither reaches global memory.
 """

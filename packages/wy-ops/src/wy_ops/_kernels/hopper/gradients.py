@@ -1,252 +1,237 @@
-"""`_kernels.gradients` in one pass, for bfloat16 and up to 128 values.
+"""The plain `gradients` for one chunk of a head's 128 values: a warpgroup each for dq and dk.
 
-It is persistent: one program on each SM loops over *items*, which are (chunk, key head) pairs. One
-consumer warpgroup sums dQ and dP over the value heads, and the other sums dK.
+Both sum the gradient of a unit row times its inverse norm. So the norms go into the two tiles of
+pairs, which multiply q and k as they are.
+
+dg's terms are the products of these sums with q or k, taken as each part is added. That needs
+neither QKᵀ nor KKᵀ. The tiles are strict triangles, and dP's diagonal is added last, since it has
+no share in dg and is far larger than the rest under strong decay.
 """
 
-import triton.language as tl
-from torch import Tensor
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from ops_common._kernels.hopper import (
-    TILE,
     Pipeline,
+    by_row,
     consumer_release,
     consumer_wait,
-    left_operand,
-    make_barriers,
-    make_pipeline,
+    pinned,
     producer_acquire,
-    producer_load,
-    slot_and_phase,
-    store_shared,
-    tma_descriptor,
-    tma_store_tile,
+    producer_commit,
     transposed,
+    wait_for_stage,
+    wgmma_async,
 )
-from ops_common._kernels.launcher import launch
-from ops_common._kernels.operands import pointer_operand
 from ops_common._kernels.releases import thread_barrier
-from ops_common._kernels.tile import Value
+from ops_common._kernels.tile import Value, to_float32
 from ops_common._linear._kernels.gated.hopper.vectors import (
-    BYTES,
-    CHUNK,
-    K,
-    allocate_vectors,
-    copy_vectors,
+    last_sum,
+    pair_factors,
     read_vector,
-    vector_descriptor,
+    share_vector,
+    write_vector,
 )
-from ops_common._linear._kernels.gated.vectors import KEY_NORM, QUERY_NORM
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW
-from ops_common._runtime.gpu import current_device
-from wy_ops._kernels.hopper.heads import (
-    WIDE,
-    Head,
-    Pipelines,
-    Sizes,
-    for_keys,
-    for_queries,
-    locate_item,
+from ops_common._linear._kernels.gated.vectors import (
+    BETA,
+    G_LOW,
+    KEY_NORM,
+    KEY_READ,
+    KEY_WRITE,
+    QUERY_NORM,
+    QUERY_READ,
+    G,
+    divisible,
 )
-from wy_ops._kernels.operands import Operands, Scratch
-from wy_ops._kernels.vectors import TERMS
-from wy_ops._problems import DeltaRule
+from ops_common._linear._kernels.hopper.mma_tile import MMA_TILE, ROW, diagonal, lag, masked
+from wy_ops._kernels.hopper.recurrence import Chunk
+from wy_ops._kernels.vectors import D_BETA, KEY_OUTGOING, KEY_STATE, PAIRS, QUERY_STATE, THROUGH
+
+# dP's diagonal goes from one warpgroup to the other in this row, which bfloat16 has no use for.
+_DIAGONAL = G_LOW
+
+
+class Step(NamedTuple):
+    """What both warpgroups get for a chunk."""
+
+    x: Chunk
+    q: Value
+    keys: Value
+    """Every stage's k."""
+    incoming: Pipeline
+    """dO, and dV as the reverse scan wrote it: Z in the rows whose β is small."""
+    d_states: Pipeline
+    states: Pipeline
+    pairs: Pipeline
+    """Its tile has dP. E is in the place of T."""
+    terms: gl.tensor
+    number: gl.tensor
 
 
 @gluon.jit
-def _produce(pipelines: Pipelines, sources: Value, chunk_bounds: Value, sizes: Sizes) -> None:
-    held, tokens, states, vectors = pipelines
-    q, k, d_out, dv, updates, incoming, outgoing, vector_rows = sources
-    done, count, group = 0, 0, sizes.group
-    for item in range(gl.program_id(0), sizes.items, gl.num_programs(0)):
-        slot, key_head, batch, start, stop = locate_item(item, chunk_bounds, sizes)
-        if start < stop:
-            producer_load(held, 2 * done, q, batch, key_head, start, stop)
-            producer_load(held, 2 * done + 1, k, batch, key_head, start, stop)
-            for head in range(key_head * group, key_head * group + group):
-                stage = producer_acquire(vectors, count)
-                full, index = vectors.full.index(stage), slot * sizes.heads + head
-                mbarrier.expect(full, BYTES)
-                copy_vectors(vector_rows, full, vectors.slots.index(stage), index)
-                producer_load(tokens, 3 * count, d_out, batch, head, start, stop)
-                producer_load(tokens, 3 * count + 1, dv, batch, head, start, stop)
-                producer_load(states, 2 * count, incoming, slot, head, 0, sizes.height)
-                producer_load(states, 2 * count + 1, outgoing, slot, head, 0, sizes.height)
-                producer_load(tokens, 3 * count + 2, updates, slot, head, 0, CHUNK)
-                count += 1
-            done += 1
+def _row(x: Chunk, WHICH: gl.constexpr, LAYOUT: gl.constexpr = ROW) -> gl.tensor:
+    return read_vector(x.vectors, x.stage, WHICH, LAYOUT)
 
 
 @gluon.jit
-def _through_norm(grad: gl.tensor, tile: Value, known: Value) -> gl.tensor:
-    """`known` is the rows' inverse norms, or None."""
-    x = tile.load(WIDE).to(gl.float32)
-    inverse = gl.rsqrt(gl.sum(x * x, 1) + 1e-6) if known is None else known
-    return (grad - x * (gl.sum(grad * x, 1) * inverse * inverse)[:, None]) * inverse[:, None]
+def _scaled(grad: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    return grad * by_row(factor, grad)
 
 
 @gluon.jit
-def _has_tokens(item: gl.tensor, chunk_bounds: Value, sizes: Sizes) -> gl.tensor:
-    _, _, _, start, stop = locate_item(item, chunk_bounds, sizes)
-    return start < stop
+def _halves(grad: gl.tensor) -> Value:
+    """A sum leaves too few registers to load a whole tile, so the rest goes half at a time."""
+    first, second = gl.split(grad.reshape([64, 2, 64]).permute([0, 2, 1]))
+    return (
+        gl.convert_layout(first, MMA_TILE, assert_trivial=True),
+        gl.convert_layout(second, MMA_TILE, assert_trivial=True),
+    )
 
 
 @gluon.jit
-def _consume(
-    pipelines: Pipelines,
-    shared: Value,
-    tensors: Value,
-    chunk_bounds: Value,
-    sizes: Sizes,
-    KEYS: gl.constexpr,
-    L2NORM: gl.constexpr,
+def _half(tile: Value, HALF: gl.constexpr) -> gl.tensor:
+    return to_float32(tile.slice(64 * HALF, 64, 1).load(MMA_TILE))
+
+
+@gluon.jit
+def _along(grad: gl.tensor, tile: Value) -> gl.tensor:
+    """Each row's product with the tile's."""
+    first, second = _halves(grad)
+    return gl.sum(first * _half(tile, 0), 1) + gl.sum(second * _half(tile, 1), 1)
+
+
+@gluon.jit
+def _add_diagonal(grad: gl.tensor, x: Chunk, own: Value, other: Value) -> Value:
+    """The halves of `grad + diagonal × other`, and the products with `own` before and after."""
+    parts, weight = _halves(grad), _row(x, _DIAGONAL)
+    before, cosine = gl.zeros_like(weight), gl.zeros_like(weight)
+    results: Value = ()
+    for half in gl.static_range(2):
+        rows, added = _half(own, half), _half(other, half)
+        before = pinned(before + gl.sum(parts[half] * rows, 1))
+        cosine = pinned(cosine + gl.sum(added * rows, 1))
+        results += (pinned(parts[half] + added * weight[:, None]),)
+        thread_barrier()
+    return results, before, before + weight * cosine
+
+
+@gluon.jit
+def _finish(
+    target: Value, parts: Value, rows: Value, along: gl.tensor, L2NORM: gl.constexpr
 ) -> None:
-    held, vectors = pipelines.held, pipelines.vectors
-    pair_tile, handed, finished = shared
-    grads, v, dv, all_vectors, all_terms, scale = tensors
-    done, count, group = 0, 0, sizes.group
-    # Hoisted out of these loops, the products' descriptors would spill.
-    for item in tl.range(gl.program_id(0), sizes.items, gl.num_programs(0), disable_licm=True):
-        # Recompute the item's position wherever it is needed: keeping it would spill five values.
-        if chunk_bounds is None or _has_tokens(item, chunk_bounds, sizes):
-            q, k = consumer_wait(held, 2 * done), consumer_wait(held, 2 * done + 1)
-            own = k if KEYS else q
-            grad = gl.zeros([CHUNK, K], gl.float32, WIDE)
-            pair_sum = gl.zeros([CHUNK, CHUNK], gl.float32, MMA_TILE)
-            for member in tl.range(group, disable_licm=True):
-                # A head's vectors stay until the next head starts, for the steps after this loop.
-                if count > 0:
-                    consumer_release(vectors, count - 1)
-                consumer_wait(vectors, count)
-                index = item.to(gl.int64) * group + member
-                leaving = gl.where(member == 0, 2 * done - 2 + KEYS, -1)
-                terms = all_terms + index * (TERMS * CHUNK)
-                at = Head(vectors.slots, slot_and_phase(vectors, count)[0], terms, count, leaving)
-                if KEYS:
-                    grad = for_keys(
-                        grad,
-                        pipelines,
-                        at,
-                        k,
-                        v,
-                        dv,
-                        (item, member, chunk_bounds, sizes, all_vectors),
-                    )
-                else:
-                    grad, pair_sum = for_queries(grad, pair_sum, pipelines, at, q, k)
-                count += 1
-
-            stage = slot_and_phase(vectors, count - 1)[0]
-            if KEYS:
-                mbarrier.wait(handed.index(0), done & 1)
-                adding = warpgroup_mma(transposed(pair_tile), q, grad, is_async=True)
-                grad = warpgroup_mma_wait(0, [adding])
-            else:
-                rq = read_vector(vectors.slots, stage, QUERY_NORM, ROW)[:, None]
-                store_shared(pair_tile, pair_sum * rq)
-                mbarrier.arrive(handed.index(0))
-                rk = read_vector(vectors.slots, stage, KEY_NORM, COLUMN)[None, :]
-                left = left_operand(pair_sum * rk, k)
-                grad = warpgroup_mma_wait(0, [warpgroup_mma(left, k, grad, is_async=True), left])[0]
-            thread_barrier()
-            mbarrier.arrive(finished.index(0))
-            if not KEYS:
-                grad *= scale
-            if L2NORM:
-                WIDE_ROW: gl.constexpr = gl.SliceLayout(1, WIDE)
-                known = read_vector(vectors.slots, stage, KEY_NORM, WIDE_ROW) if KEYS else None
-                grad = _through_norm(grad, own, known)
-            # The results are stored by way of q's and k's tiles, once neither consumer reads them.
-            mbarrier.wait(finished.index(0), done & 1)
-            store_shared(own, grad)
-            _, key_head, batch, start, stop = locate_item(item + (count >> 31), chunk_bounds, sizes)
-            tma_store_tile(grads[KEYS], own, batch, key_head, start, stop, 0)
-            done += 1
-    tma.store_wait(0)
+    """Store a gradient, less `along` times its `rows`."""
+    for half in gl.static_range(2):
+        result = parts[half]
+        if L2NORM:
+            result -= _half(rows, half) * along[:, None]
+        target.slice(64 * half, 64, 1).store(result.to(target.dtype))
 
 
-@gluon.jit(do_not_specialize=["items", "length", "heads", "group"])
-def _wy_gradients(
-    q: Value,
-    k: Value,
-    d_out: Value,
-    z: Value,
-    updates: Value,
-    states: Value,
-    d_states: Value,
-    vector_rows: Value,
-    dq: Value,
-    dk: Value,
-    v: Value,
-    dv: Value,
-    vectors: gl.tensor,
-    terms: gl.tensor,
-    scale: gl.float32,
-    chunk_bounds: Value,
-    items: gl.tensor,
-    length: gl.tensor,
-    heads: gl.tensor,
-    group: gl.tensor,
-    height: gl.tensor,
-    L2NORM: gl.constexpr,
-) -> None:
-    """`z` is a descriptor of the tensor that `dv` points to."""
-    sources, grads = (q, k, d_out, z, updates, states, d_states, vector_rows), (dq, dk)
-    vector_pipeline = Pipeline(allocate_vectors(4), make_barriers(4, 1), make_barriers(4, 2))
-    pipelines = Pipelines(
-        make_pipeline(q, 4, 1),
-        make_pipeline(d_out, 5, 2),
-        make_pipeline(states, 2, 2),
-        vector_pipeline,
+@gluon.jit
+def _any_small(x: Chunk) -> gl.tensor:
+    """Each warp reads every β, so they agree with no barrier."""
+    betas = _row(x, BETA, gl.BlockedLayout([2], [32], [4], [0]))
+    return gl.max((~divisible(betas)).to(gl.int32), 0) > 0
+
+
+@gluon.jit
+def _share_pairs(at: Step, d_out: Value, z: Value) -> None:
+    """Store dP and E, and write D_BETA."""
+    x, u = at.x, transposed(at.x.v)
+    pairing = wgmma_async(d_out, u)
+    factors = pinned(pair_factors(x.vectors, x.stage, _row(x, G)))
+    beta, rk, rq = _row(x, BETA), _row(x, KEY_NORM), _row(x, QUERY_NORM)
+    dp = warpgroup_mma_wait(0, [pairing])
+    pairing = wgmma_async(z, u)
+    share_vector(x.vectors, x.stage, _DIAGONAL, diagonal(dp) * rq * rk)
+    at.pairs.slots.index(0).store(masked((dp * factors * rq[:, None]).to(x.k.dtype), "gt"))
+    e = warpgroup_mma_wait(0, [pairing])
+    large, d_beta = divisible(beta), diagonal(e) / (beta * beta)
+    e *= factors
+    x.inverse.store(masked((e * (gl.where(large, -1.0, -beta) * rk)[:, None]).to(x.k.dtype), "gt"))
+    producer_commit(at.pairs.full.index(0))
+    if _any_small(x):
+        # If ptxas saw that this is `x.k`, it would compute the tile's descriptors here alone.
+        k = at.keys.index(x.stage + (pinned(at.number) >> 31))
+        gram = warpgroup_mma_wait(0, [wgmma_async(k, transposed(k))])
+        d_beta = gl.where(large, d_beta, gl.sum(gl.where(lag() > 0, e * gram, 0.0), 1) * -rk)
+    write_vector(at.terms, D_BETA, d_beta)
+
+
+@gluon.jit
+def for_queries(at: Step, scale: gl.tensor, L2NORM: gl.constexpr) -> None:
+    """Leave dq in the place of q. dP's share of PAIRS by rows goes in QUERY_STATE."""
+    x = at.x
+    d_out, z = wait_for_stage(at.incoming, at.number)
+    _share_pairs(at, d_out, z)
+    state = consumer_wait(at.states, at.number)
+    reading = wgmma_async(d_out, state)
+    h = consumer_wait(at.d_states, at.number)
+    # sum(S ∘ H) is the trace of SHᵀ.
+    overlap = wgmma_async(state.slice(0, 64), transposed(h.slice(0, 64)))
+    overlap = warpgroup_mma(
+        state.slice(64, 64), transposed(h.slice(64, 64)), overlap, is_async=True
     )
-    pair_tile = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], TILE)
-    shared = pair_tile, make_barriers(1, 1), make_barriers(1, 2)
-    tensors, sizes = (
-        (grads, v, dv, vectors, terms, scale),
-        Sizes(items, length, heads, group, height),
-    )
-    gl.warp_specialize(
-        [
-            (_consume, (pipelines, shared, tensors, chunk_bounds, sizes, 1, L2NORM)),
-            (_consume, (pipelines, shared, tensors, chunk_bounds, sizes, 0, L2NORM)),
-            (_produce, (pipelines, sources, chunk_bounds, sizes)),
-        ],
-        [4, 1],
-        [240, 24],
-    )
+    grad, overlap = warpgroup_mma_wait(0, [reading, overlap])
+    consumer_release(at.states, at.number)
+    mbarrier.arrive(at.incoming.empty.index(0))
+    mbarrier.arrive(at.d_states.empty.index(0))
+    grad = _scaled(grad, _row(x, QUERY_READ))
+    adding = warpgroup_mma(at.pairs.slots.index(0), x.k, grad, is_async=True)
+    write_vector(at.terms, THROUGH, diagonal(overlap) * gl.exp2(last_sum(x.vectors, x.stage)))
+    grad = warpgroup_mma_wait(0, [adding])
+
+    parts, reads, along = _add_diagonal(grad, x, at.q, x.k)
+    write_vector(at.terms, QUERY_STATE, reads)
+    rq = gl.where(scale != 0, _row(x, QUERY_NORM) / scale, 0.0)
+    # The other warpgroup releases the pairs when it has done with q too.
+    producer_acquire(at.pairs, at.number + 1)
+    _finish(at.q, parts, at.q, along * rq * rq, L2NORM)
 
 
-def gradients(x: Operands, d_out: Tensor, grads: DeltaRule, scratch: Scratch) -> None:
-    dq, dk, dv = grads.q, grads.k, grads.v
-    sources = [tma_descriptor(t, 64, 128) for t in (x.q, x.k, d_out, dv, scratch.updates)]
-    sources += [tma_descriptor(t, 128, 128) for t in (scratch.states, scratch.d_states)]
-    items = x.chunks.slots * x.k.shape[1]
-    launch(
-        _wy_gradients,
-        (min(items, current_device().sm_count),),
-        *sources,
-        vector_descriptor(x.vectors),
-        tma_descriptor(dq, 64, 128),
-        tma_descriptor(dk, 64, 128),
-        *map(pointer_operand, (x.v, dv)),
-        x.vectors,
-        scratch.terms,
-        x.p.scale,
-        x.chunks.chunk_bounds,
-        items,
-        x.chunks.length,
-        x.heads,
-        x.group,
-        x.value,
-        L2NORM=x.l2norm,
-        num_warps=4,
-        maxnreg=168,
-    )
+@gluon.jit
+def _add_outgoing(grad: gl.tensor, x: Chunk, h: Value, HALF: gl.constexpr) -> Value:
+    """Add half of ρ UH, whose columns would not all fit in registers. Return its product with k."""
+    part = warpgroup_mma_wait(0, [wgmma_async(x.v, h.slice(64 * HALF, 64, 1))])
+    rho = _row(x, KEY_WRITE)
+    along = pinned(gl.sum(part * _half(x.k, HALF), 1) * rho)
+    return pinned(grad + part * rho[:, None]), along
+
+
+@gluon.jit
+def for_keys(at: Step, L2NORM: gl.constexpr) -> None:
+    """Leave dk in the place of U."""
+    x, z = at.x, wait_for_stage(at.incoming, at.number)[1]
+    grad = warpgroup_mma_wait(0, [wgmma_async(z, consumer_wait(at.states, at.number))])
+    consumer_release(at.states, at.number)
+    mbarrier.arrive(at.incoming.empty.index(0))
+    beta, read = _row(x, BETA), _row(x, KEY_READ)
+    recalled = gl.zeros_like(beta)
+    if _any_small(x):
+        recalled = gl.where(divisible(beta), 0.0, _along(grad, x.k) * read)
+    write_vector(at.terms, KEY_STATE, recalled)
+    grad = _scaled(grad, gl.where(divisible(beta), -1.0, -beta) * read)
+
+    dp = consumer_wait(at.pairs, at.number)
+    grad = warpgroup_mma_wait(0, [warpgroup_mma(x.inverse, x.k, grad, is_async=True)])
+    reads = _along(grad, x.k)
+    adding = warpgroup_mma(transposed(x.inverse), x.k, grad, is_async=True)
+    grad = warpgroup_mma_wait(0, [warpgroup_mma(transposed(dp), at.q, adding, is_async=True)])
+    parts, total, along = _add_diagonal(grad, x, x.k, at.q)
+    write_vector(at.terms, PAIRS, reads - (total - reads) + beta * recalled)
+    mbarrier.arrive(at.pairs.empty.index(0))
+
+    h = consumer_wait(at.d_states, at.number)
+    first, outgoing = _add_outgoing(parts[0], x, h, 0)
+    second, more = _add_outgoing(parts[1], x, h, 1)
+    consumer_release(at.d_states, at.number)
+    write_vector(at.terms, KEY_OUTGOING, outgoing + more)
+    rk = _row(x, KEY_NORM)
+    _finish(x.v, (first, second), x.k, (along + outgoing + more) * rk * rk, L2NORM)

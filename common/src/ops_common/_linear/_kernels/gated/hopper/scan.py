@@ -32,10 +32,10 @@ from ops_common._linear._kernels.gated.hopper.vectors import (
     CHUNK,
     K,
     allocate_vectors,
+    chunks_to_scan,
     copy_vectors,
     vector_descriptor,
 )
-from ops_common._linear._kernels.gated.vectors import chunks_until_decayed, open_vectors
 from ops_common._linear._kernels.hopper.state_io import (
     first_state,
     keep_checkpoint,
@@ -181,11 +181,7 @@ def _wy_scan(
     chunks = gl.where(idle, 0, gl.cdiv(segment.stop - segment.start, CHUNK))
     count = chunks
     if SKIP_DECAYED:
-        edge = open_vectors(
-            vectors, segment.slot + (0 if REVERSE else chunks - 1), block.head, heads, CHUNK
-        )
-        index = gl.arange(0, 128, gl.BlockedLayout([4], [32], [4], [0]))
-        count = chunks_until_decayed(edge, heads if REVERSE else -heads, chunks, index, CHUNK)
+        count = chunks_to_scan(vectors, segment, block.head, heads, chunks, REVERSE)
         count = gl.where((count < chunks) & (block.identity_row >= 0), 0, count)
 
     sources, outputs = (q, k, k_written, values, matrices, vector_rows), (out, states, updates)

@@ -10,7 +10,16 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ops_common._kernels.hopper import ROWS
 from ops_common._kernels.releases import reinterpret, tma_load
 from ops_common._kernels.tile import Value
-from ops_common._linear._kernels.gated.vectors import TOTALS, VECTORS, G
+from ops_common._linear._kernels.gated.vectors import (
+    KEY_NORM,
+    TOTALS,
+    VECTORS,
+    G,
+    chunks_until_decayed,
+    open_vectors,
+)
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN
+from ops_common._linear._kernels.segments import Segment
 
 CHUNK, K = ROWS, gl.constexpr(128)
 BYTES = gl.constexpr(4 * VECTORS.value * CHUNK.value)
@@ -36,11 +45,28 @@ def copy_vectors(source: Value, full: Value, target: Value, index: gl.tensor) ->
 
 
 @gluon.jit
+def _vector(vectors: Value, stage: gl.tensor, WHICH: gl.constexpr) -> Value:
+    rows = reinterpret(vectors, gl.float32, [vectors.shape[0] * VECTORS, CHUNK], _FLAT)
+    return rows.index(stage * VECTORS + WHICH)
+
+
+@gluon.jit
 def read_vector(
     vectors: Value, stage: gl.tensor, WHICH: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.tensor:
-    rows = reinterpret(vectors, gl.float32, [vectors.shape[0] * VECTORS, CHUNK], _FLAT)
-    return rows.index(stage * VECTORS + WHICH).load(LAYOUT)
+    return _vector(vectors, stage, WHICH).load(LAYOUT)
+
+
+@gluon.jit
+def share_vector(vectors: Value, stage: gl.tensor, WHICH: gl.constexpr, x: gl.tensor) -> None:
+    _vector(vectors, stage, WHICH).store(x)
+
+
+@gluon.jit
+def pair_factors(vectors: Value, stage: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    """D times each column's rk, from each row's G. Above the diagonal it may be infinite."""
+    decay = gl.exp2(sums[:, None] - read_vector(vectors, stage, G, COLUMN)[None, :])
+    return decay * read_vector(vectors, stage, KEY_NORM, COLUMN)[None, :]
 
 
 @gluon.jit
@@ -62,3 +88,18 @@ def channel_totals(vectors: Value, stage: gl.tensor, LAYOUT: gl.constexpr) -> gl
     """KDA's e^G_end, which takes the last two rows."""
     pairs = reinterpret(vectors, gl.float32, [vectors.shape[0] * VECTORS // 2, K], _FLAT)
     return pairs.index((stage * VECTORS + TOTALS) // 2).load(LAYOUT)
+
+
+@gluon.jit
+def chunks_to_scan(
+    vectors: gl.tensor,
+    segment: Segment,
+    head: gl.tensor,
+    heads: gl.tensor,
+    chunks: gl.tensor,
+    REVERSE: gl.constexpr,
+) -> gl.tensor:
+    """`chunks_until_decayed`, from where a first pass ends."""
+    edge = open_vectors(vectors, segment.slot + (0 if REVERSE else chunks - 1), head, heads, CHUNK)
+    index = gl.arange(0, 128, gl.BlockedLayout([4], [32], [4], [0]))
+    return chunks_until_decayed(edge, heads if REVERSE else -heads, chunks, index, CHUNK)

@@ -36,6 +36,7 @@ from ops_common._kernels.hopper import ROWS as CHUNK
 from ops_common._kernels.hopper import (
     TILE,
     make_barriers,
+    pinned,
     tma_descriptor,
     tma_load_tile,
     transposed,
@@ -78,13 +79,6 @@ class _Inputs(NamedTuple):
 @gluon.jit
 def _allocate(ROWS: gl.constexpr, DTYPE: gl.constexpr = gl.bfloat16) -> Value:
     return gl.allocate_shared_memory(DTYPE, [ROWS, K], TILE)
-
-
-@gluon.jit
-def _pinned(x: gl.tensor) -> gl.tensor:
-    """`x`, but opaque to the compiler, which otherwise moves work so far that registers spill."""
-    PACK: gl.constexpr = 32 // x.dtype.primitive_bitwidth
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, PACK)
 
 
 @gluon.jit
@@ -146,7 +140,7 @@ def _mirrored(below: gl.tensor, above: gl.tensor, factor: Value) -> Value:
     """`factor` times the two triangles of `_start_mirrored`, and times its diagonal."""
     i, j = _pair_indices()
     own = gl.sum(gl.where(i == j, below, 0.0), 1) * factor
-    return _pinned(to_bfloat16(gl.where(i > j, below, above) * factor)), own
+    return pinned(to_bfloat16(gl.where(i > j, below, above) * factor)), own
 
 
 @gluon.jit
@@ -181,7 +175,7 @@ def _through(states: Value, totals: gl.tensor) -> gl.tensor:
     WHOLE: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 128, 16])
     both = transposed(states[0]).load(WHOLE) * transposed(states[1]).load(WHOLE)
     sums = gl.convert_layout(gl.sum(to_float32(both), 1), totals.type.layout, assert_trivial=True)
-    return _pinned(sums * (totals * _WEIGHT))
+    return pinned(sums * (totals * _WEIGHT))
 
 
 @gluon.jit
@@ -195,7 +189,7 @@ def _from_states(
     products = _product(state, transposed(d_out)), _product(state, transposed(z))
     factor = gl.exp2(warpgroup_mma_wait(2, [summing]))
     dq, dk = warpgroup_mma_wait(0, products)
-    dq, dk = _pinned(to_bfloat16(dq * factor * scale)), _pinned(to_bfloat16(dk * -factor))
+    dq, dk = pinned(to_bfloat16(dq * factor * scale)), pinned(to_bfloat16(dk * -factor))
 
     products = _start_sums(x.g, edges.index(1)), _product(d_state, transposed(u))
     terms = _by_channel(x.q) * dq + _by_channel(x.k) * dk
@@ -238,25 +232,25 @@ def _add_bounded_blocks(grads: Value, x: _Tiles, weights: Value, D: Value, F: Va
     dq, dk, dw, dg = grads
     exponent = warpgroup_mma_wait(0, [_start_sums(x.g, weights)]) + CENTRE
     reads, writes = (
-        _pinned(to_bfloat16(gl.exp2(exponent))),
-        _pinned(to_bfloat16(gl.exp2(-exponent))),
+        pinned(to_bfloat16(gl.exp2(exponent))),
+        pinned(to_bfloat16(gl.exp2(-exponent))),
     )
     q, k = _by_channel(x.q) * reads, _by_channel(x.k) * reads
     left = _left(q), _left(k)
     adding = warpgroup_mma(left[1], F, _product(left[0], D), is_async=True)
     w = _by_channel(x.w) * writes
     grad = warpgroup_mma_wait(0, [adding, left[0], left[1]])[0]
-    dw, terms = _pinned(dw + to_bfloat16(grad) * writes), _pinned(-grad * to_float32(w))
+    dw, terms = pinned(dw + to_bfloat16(grad) * writes), pinned(-grad * to_float32(w))
     written = _left(w)
     grad, written = warpgroup_mma_wait(0, [_product(written, transposed(D)), written])
-    dq, terms = _pinned(dq + to_bfloat16(grad) * reads), _pinned(terms + grad * to_float32(q))
+    dq, terms = pinned(dq + to_bfloat16(grad) * reads), pinned(terms + grad * to_float32(q))
     grad = warpgroup_mma_wait(0, [_product(written, transposed(F)), written])[0]
     terms += grad * to_float32(k)
     high = to_bfloat16(terms)
     left = _left(high), _left(to_bfloat16(terms - to_float32(high)))
     adding = warpgroup_mma(left[0], weights, dg, is_async=True)
     adding = warpgroup_mma(left[1], weights, adding, is_async=True)
-    dk = _pinned(dk + to_bfloat16(grad) * reads)
+    dk = pinned(dk + to_bfloat16(grad) * reads)
     return dq, dk, dw, warpgroup_mma_wait(0, [adding, left[0], left[1]])[0]
 
 
@@ -379,7 +373,8 @@ def _kda_gradients(
         (_allocate(CHUNK), _allocate(CHUNK), _allocate(CHUNK)),
         (_allocate(K), _allocate(K)),
     )
-    full = make_barriers(1, 1).index(0)
+    barriers = make_barriers(1, 1)
+    full = barriers.index(0)
     mbarrier.expect(full, 3 * z.block_type.nbytes + 2 * states.block_type.nbytes)
     tma_load_tile(d_out, full, rows[0], batch, head, start, stop)
     tma_load_tile(z, full, rows[1], batch, head, start, stop)
@@ -412,7 +407,7 @@ def _kda_gradients(
     BOUNDED: gl.constexpr = is_bounded(SETTINGS.gate, SETTINGS.lower_bound)
     dq, dk, dw, dg = _from_levels(x, first, levels, D, F, BOUNDED)
 
-    at = Place(_pinned(batch), _pinned(head), _pinned(start), stop)
+    at = Place(pinned(batch), pinned(head), pinned(start), stop)
     given = _load_inputs(q, k, gates, vectors, at, group)
     thread_barrier()
     d = _Tiles(x.q, x.k, x.w, _allocate(CHUNK))
@@ -423,6 +418,7 @@ def _kda_gradients(
     thread_barrier()
     where = beta_at(at, _token_indices()[0], length, heads)
     _finish(d, diagonals, given, gates, grads, at, where, SETTINGS)
+    barriers._keep_alive()
 
 
 def gradients(x: Operands, arguments: dict[str, Any], by_value: dict[str, Tensor]) -> None:

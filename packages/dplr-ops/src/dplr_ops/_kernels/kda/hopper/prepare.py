@@ -187,11 +187,8 @@ def _kda_prepare(
     batch, start, stop = chunk_at(slot, chunk_bounds, length, CHUNK)
     at, vectors = Place(batch, head, start, stop), open_vectors(vectors, slot, head, heads, CHUNK)
     q_tiles, k_tiles, g_tiles = _halves(q.dtype), _halves(k.dtype), _halves(gl.float16)
-    written_tiles, right_tile, full = (
-        _halves(k.dtype),
-        allocate(k.dtype),
-        make_barriers(1, 1).index(0),
-    )
+    written_tiles, right_tile, barriers = _halves(k.dtype), allocate(k.dtype), make_barriers(1, 1)
+    full = barriers.index(0)
     mbarrier.expect(full, 4 * k.block_type.nbytes)
     for n in gl.static_range(2):
         tma_load_tile(q, full, q_tiles.index(n), batch, head // group, start, stop, 64 * n)
@@ -228,6 +225,7 @@ def _kda_prepare(
     tma.store_wait(0)
     score_tile._keep_alive()
     inverse_tile._keep_alive()
+    barriers._keep_alive()
 
 
 def prepare(x: Operands) -> None:
