@@ -17,7 +17,8 @@ EVA, GATED, RWKV = "eva_attention", "chunk_gated_delta_rule", "chunk_rwkv7"
 DPLR, KDA = "chunk_dplr_delta_rule", "chunk_kda"
 ALL_EVA = {"_eva_forward", "_eva_grad_q", "_eva_grad_kv"}
 ALL_GATED = {"_wy_forward", "_wy_scan", "_wy_backward"}
-ALL_DPLR = {"_dplr_prepare", "_dplr_levels", "_dplr_scan", "_dplr_gradients"}
+ALL_DPLR = {"_dplr_prepare", "_dplr_levels", "_dplr_scan"}
+ALL_DPLR |= {"_dplr_backward", "_dplr_hard_gradients"}
 ALL_KDA = {"_kda_prepare", "_wy_scan", "_kda_gradients"}
 # The op, its type, key and value size, and the kernels that are in Gluon.
 CASES = [
@@ -30,7 +31,7 @@ CASES = [
     (GATED, torch.bfloat16, 96, 192, ALL_GATED),
     (RWKV, torch.bfloat16, 64, 64, ALL_DPLR),
     (DPLR, torch.bfloat16, 24, 40, ALL_DPLR),
-    (DPLR, torch.bfloat16, 48, 100, ALL_DPLR - {"_dplr_gradients"}),
+    (DPLR, torch.bfloat16, 48, 100, ALL_DPLR - {"_dplr_backward", "_dplr_hard_gradients"}),
     (RWKV, torch.bfloat16, 128, 72, {"_dplr_gradients"}),
     (KDA, torch.bfloat16, 128, 128, ALL_KDA),
     (KDA, torch.bfloat16, 120, 40, ALL_KDA),

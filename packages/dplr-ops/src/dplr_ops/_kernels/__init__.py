@@ -1,8 +1,8 @@
 """The Triton backend: the operator as a sequence of launches."""
 
-from dplr_ops._kernels.gradients import gradients, reads_before_writing
+from dplr_ops._kernels.gradients import fused_backward, gradients
 from dplr_ops._kernels.levels import prepare_hard
-from dplr_ops._kernels.operands import Operands, Scores
+from dplr_ops._kernels.operands import Factors, Operands, Scores
 from dplr_ops._kernels.prepare import prepare
 from dplr_ops._kernels.scan import launch_scan
 from dplr_ops._kernels.step import step as step
@@ -25,22 +25,25 @@ def forward(call: Forward) -> None:
 def backward(call: Backward) -> None:
     parts, saved = BackwardParts(Operands, call), call.saved
     p, key = parts.p, parts.p.k.shape[3]
-    # The scores are last read before dq, dk and da are written, so they use those three buffers
-    # if they fit.
+    # A chunk's scores are last read before its dq, dk and da are written, so they use those three
+    # buffers if they fit.
     fit = p.k.dtype == saved.inverses.dtype and key >= saved.inverses.shape[3]
     scratch = [] if fit else [scratch_like(saved.inverses, parts.count) for _ in Scores._fields]
-    # Store Z in db's buffer. That is safe only when one program handles the whole chunk, reading Z
-    # before it writes db.
-    z_in_db = key == p.v.shape[3] and reads_before_writing(p, parts.d_out)
+    # The twin reads each chunk's Z before it writes that chunk's db, so they can share a buffer.
+    twin = fused_backward(p, parts.d_out)
+    z_in_db = twin and key == p.v.shape[3]
     d_states = scratch_like(saved.states, parts.count)
     z = None if z_in_db else scratch_like(saved.updates, parts.count)
     for x, scan, grads, _ in parts:
-        like = x.saved.inverses
-        shared = (t.as_strided(like.shape, like.stride()) for t in (grads.q, grads.k, grads.a))
+        like, outputs = x.saved.inverses, Factors(*(getattr(grads, n) for n in Factors._fields))
+        shared = (t if twin else t.as_strided(like.shape, like.stride()) for t in outputs[:3])
         x.scores = Scores(*scratch or shared)
         if not x.fused:
             prepare(x, forward=False)
         prepare_hard(x, forward=False)
         reverse = scan._replace(states=d_states, updates=grads.b if z is None else z)
-        x.scan_segments(launch_scan, reverse)
-        gradients(x, reverse, grads)
+        if twin:
+            twin.backward(x, reverse, outputs)
+        else:
+            x.scan_segments(launch_scan, reverse)
+            gradients(x, reverse, outputs)

@@ -9,6 +9,8 @@ Most of dg's terms cancel. They do so exactly because each is made of the same r
 for that reason rowsum(S' ∘ H) is taken as rowsum(Ŝ ∘ Ĥ) + colsum(k̃ ∘ VĤᵀ + b̃ ∘ UĤᵀ).
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -150,27 +152,28 @@ def _dplr_gradients(
     store_part(x, grad_decay(dg, w.T, g, NUMERICS.decay).to(w.dtype).T, dw)
 
 
-def reads_before_writing(p: DeltaRule, d_out: Tensor) -> bool:
-    """Whether one program handles a whole chunk, as the Gluon twin does up to 64 channels."""
+def fused_backward(p: DeltaRule, d_out: Tensor) -> Any:
+    """The Gluon twin that takes the reverse scan with the gradients, if it can serve this call.
+
+    A chunk's gradients then come from one program, which has read all else of that chunk first.
+    """
     key, value = p.k.shape[3], p.v.shape[3]
     if max(key, value) > 64:
-        return False
-    configs = (TABLE.lookup(name, p.k.itemsize, key) for name in _NAMES)
-    return all(
-        find_twin(config, "gradients", *by_head(*inputs(p).values(), d_out)) for config in configs
-    )
+        return None
+    tensors = by_head(*inputs(p).values(), d_out)
+    configs = (TABLE.lookup(name, p.k.itemsize, key) for name in ("dplr.fused_scan", *_NAMES))
+    twins = [find_twin(config, "backward", *tensors) for config in configs]
+    return all(twins) and twins[0]
 
 
-def gradients(x: Operands, reverse: Scan, grads: DeltaRule) -> None:
+def gradients(x: Operands, reverse: Scan, grads: Factors) -> None:
     """`reverse` is the scan that has written H and Z."""
     config, hard = (gradient_config(x, name) for name in _NAMES)
-    outputs = Factors(*(getattr(grads, name) for name in Factors._fields))
-    if x.value <= x.width and (twin := x.twin(config, "gradients", reverse.values, *outputs)):
-        twin.gradients(x, reverse, outputs, hard.gluon)
-        if hard.gluon:
-            return
+    fits = x.value <= x.width == 128
+    if fits and (twin := x.twin(config, "gradients", reverse.values, *grads)):
+        twin.gradients(x, reverse, grads)
     else:
         blocks = cdiv(x.key, config.streamed)
-        arguments = gradient_arguments(x, config, reverse, outputs)
+        arguments = gradient_arguments(x, config, reverse, grads)
         launch(_dplr_gradients, (x.items * blocks,), blocks=blocks, **arguments)
-    hard_gradients(x, hard, reverse, outputs)
+    hard_gradients(x, hard, reverse, grads)

@@ -68,16 +68,21 @@ def _weights(RELATION: gl.constexpr, share: gl.tensor, tile: Value) -> gl.tensor
 
 @gluon.jit
 def decay_sums(
-    tile: Value, tokens: gl.tensor, shares: Value, FIRST: gl.constexpr, DECAY: gl.constexpr
+    tile: Value,
+    tokens: gl.tensor,
+    shares: Value,
+    FIRST: gl.constexpr,
+    DECAY: gl.constexpr,
+    scratch: Value,
 ) -> Value:
     """g, and one or two sums over tokens, each weighted by a triangle of ones less its share.
 
-    The triangles are where the row is `FIRST`, and then "lt", the column. The tile is overwritten,
-    and a barrier is needed before it is written again.
+    The triangles are where the row is `FIRST`, and then "lt", the column. `scratch` may be `tile`.
+    A barrier is needed before either is written again.
     """
     g = to_float32(tile.load(MMA_TILE))
     if DECAY == "logit":
-        tile = reinterpret(tile, gl.float16, [ROWS, ROWS], TILE)
+        tile = reinterpret(scratch, gl.float16, [ROWS, ROWS], TILE)
         real = gl.arange(0, ROWS, ROW)[:, None] < tokens
         scaled = gl.where(real, activate(g, DECAY) * (1 / UNIT), 0.0)
         store_shared(tile, scaled)
@@ -86,7 +91,7 @@ def decay_sums(
     for i in gl.static_range(len(shares)):
         weights += (_weights("lt" if i else FIRST, shares[i], tile),)
     if DECAY == "loglog":
-        g = log_decay(g, tokens, DECAY)
+        g, tile = log_decay(g, tokens, DECAY), scratch
         high, low = split(g, gl.bfloat16)
         store_shared(tile, low)
         sums = _sums(weights, tile, None)

@@ -1,10 +1,8 @@
-"""`_kernels.gradients` in Gluon, with a warp for each 16 key channels. Tiles are reused in place.
+"""`_kernels.gradients` for keys of 65 to 128, with a warp for each 16 channels.
 
-All eleven operands are requested at once. In a mild chunk the decayed factors replace the plain
+All eleven operands are requested at once. The decayed factors replace the plain
 ones, dAqk takes w's tile, and each gradient is stored by way of the last tile that it read.
 """
-
-from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,9 +14,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from dplr_ops._kernels.decay import activate, grad_decay, split
+from dplr_ops._kernels.decay import grad_decay
+from dplr_ops._kernels.hopper.by_channel import (
+    add_sums,
+    indices,
+    load,
+    log_decay,
+    send,
+    wide,
+    zeros,
+)
 from dplr_ops._kernels.hopper.decay import UNIT
-from dplr_ops._kernels.hopper.hard_gradients import hard_gradients
 from dplr_ops._kernels.operands import Factors, Operands
 from ops_common._kernels.hopper import (
     ROWS,
@@ -28,7 +34,6 @@ from ops_common._kernels.hopper import (
     store_shared,
     tma_descriptor,
     tma_load_tile,
-    tma_store_tile,
     transposed,
 )
 from ops_common._kernels.launcher import launch
@@ -39,35 +44,6 @@ from ops_common._linear._kernels.chunks import chunk_at
 from ops_common._linear._kernels.hopper.mma_tile import allocate
 
 CHUNK = ROWS
-
-
-@gluon.constexpr_function
-def _layout(rows: int, warps: int) -> Any:
-    """That of a product with a column for each token. Spare warps share the columns."""
-    across = warps * 16 // rows
-    return gl.NVMMADistributedLayout([3, 0], [rows // 16, across], [16, 64 // across, 16])
-
-
-@gluon.jit
-def _indices(COUNT: gl.constexpr) -> Value:
-    LAYOUT: gl.constexpr = _layout(COUNT, gl.num_warps())
-    rows = gl.arange(0, COUNT, gl.SliceLayout(1, LAYOUT))
-    return rows[:, None], gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))[None, :]
-
-
-@gluon.jit
-def _load(tile: Value) -> gl.tensor:
-    return tile.load(_layout(tile.shape[0], gl.num_warps()))
-
-
-@gluon.jit
-def _wide(tile: Value) -> gl.tensor:
-    return to_float32(_load(tile))
-
-
-@gluon.jit
-def _zeros(COUNT: gl.constexpr) -> gl.tensor:
-    return gl.zeros([COUNT, CHUNK], gl.float32, _layout(COUNT, gl.num_warps()))
 
 
 @gluon.jit
@@ -83,30 +59,9 @@ def _request(sources: Value, full: Value, batch: Value, head: Value, rows: Value
 
 
 @gluon.jit
-def _log_decay(w: gl.tensor, tokens: gl.tensor, DECAY: gl.constexpr) -> gl.tensor:
-    g = w
-    if DECAY != "log":
-        g = gl.where(_indices(w.shape[0])[1] < tokens, activate(to_float32(g), DECAY), 0.0)
-    return g
-
-
-@gluon.jit
-def _add_sums(total: gl.tensor, x: gl.tensor, weights: Value) -> gl.tensor:
-    """`total + x @ weights`."""
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
-    parts = (x,) if x.dtype == gl.float16 else split(x, gl.bfloat16)
-    first = gl.convert_layout(parts[0], LEFT, assert_trivial=True)
-    last = gl.convert_layout(parts[len(parts) - 1], LEFT, assert_trivial=True)
-    total = warpgroup_mma(first, weights, total, is_async=True)
-    if len(parts) > 1:
-        total = warpgroup_mma(last, weights, total, is_async=True)
-    return warpgroup_mma_wait(0, [total, first, last])[0]
-
-
-@gluon.jit
 def _both(x: Value, first: Value, second: Value) -> Value:
     """`x firstᵀ` and `x secondᵀ`."""
-    unused = _zeros(x.shape[0])
+    unused = zeros(x.shape[0])
     first = warpgroup_mma(x, transposed(first), unused, use_acc=False, is_async=True)
     second = warpgroup_mma(x, transposed(second), unused, use_acc=False, is_async=True)
     return warpgroup_mma_wait(0, [first, second])
@@ -122,12 +77,6 @@ def _add_pairs(grads: Value, factors: Value, pairs: Value) -> Value:
     sums = warpgroup_mma_wait(0, sums)
     thread_barrier()
     return sums
-
-
-@gluon.jit
-def _send(target: Value, tile: Value, x: gl.tensor, place: Tokens) -> None:
-    store_shared(transposed(tile), x)
-    tma_store_tile(target, tile, place.batch, place.head, place.start, place.stop, 0)
 
 
 @gluon.jit
@@ -149,26 +98,26 @@ def _mild_gradients(
     ak, ab, qb = pair_tiles
     K: gl.constexpr = state.shape[0]
     qk, start, tokens = first.slice(0, CHUNK, 1), place.start, place.stop - place.start
-    i, j = _indices(CHUNK)
+    i, j = indices(CHUNK)
     weights = reinterpret(ab, gl.float16, [CHUNK, CHUNK], TILE) if DECAY == "logit" else ab
     store_shared(weights, gl.where(i >= j, 0.5, -0.5) * (UNIT if DECAY == "logit" else 1.0))
 
     mbarrier.wait(full.index(0), 0)
     w, spare, q, k, a, b = (
-        _load(transposed(first)),
+        load(transposed(first)),
         k,
         transposed(q),
         transposed(k),
         transposed(a),
         transposed(b),
     )
-    g = _log_decay(w, tokens, DECAY)
+    g = log_decay(w, tokens, DECAY)
     summed = (g * (1 / UNIT)).to(gl.float16) if DECAY == "logit" else g
-    sums = _add_sums(_zeros(K), summed, transposed(weights)) * LOG2E
-    q.store((_wide(q) * scale * gl.exp2(sums)).to(gl.bfloat16))
-    a.store((_wide(a) * gl.exp2(sums - to_float32(g) * LOG2E)).to(gl.bfloat16))
-    k.store((_wide(k) * gl.exp2(-sums)).to(gl.bfloat16))
-    b.store((_wide(b) * gl.exp2(-sums)).to(gl.bfloat16))
+    sums = add_sums(zeros(K), summed, transposed(weights)) * LOG2E
+    q.store((wide(q) * scale * gl.exp2(sums)).to(gl.bfloat16))
+    a.store((wide(a) * gl.exp2(sums - to_float32(g) * LOG2E)).to(gl.bfloat16))
+    k.store((wide(k) * gl.exp2(-sums)).to(gl.bfloat16))
+    b.store((wide(b) * gl.exp2(-sums)).to(gl.bfloat16))
     # Add a zero that the compiler cannot fold, or it keeps the exponentials and spills.
     sums += 0.0 * scale
 
@@ -183,29 +132,29 @@ def _mild_gradients(
 
     mbarrier.wait(full.index(2), 0)
     half = exp(0.5 * total)
-    through = gl.sum(_wide(state) * _wide(h), 1)[:, None] * half * half
+    through = gl.sum(wide(state) * wide(h), 1)[:, None] * half * half
     dk, db = _both(h, v, u)
-    through += gl.sum(_wide(k) * dk + _wide(b) * db, 1)[:, None] * half
+    through += gl.sum(wide(k) * dk + wide(b) * db, 1)[:, None] * half
     dk, db = _add_pairs((dk * half, db * half), (q, a), (qk, ak, qb, ab))
-    terms = -(_wide(k) * dk) - _wide(b) * db
-    _send(grads.k, v, dk * gl.exp2(-sums), place)
-    _send(grads.b, u, db * gl.exp2(-sums), place)
+    terms = -(wide(k) * dk) - wide(b) * db
+    send(grads.k, v, dk * gl.exp2(-sums), place)
+    send(grads.b, u, db * gl.exp2(-sums), place)
 
     sums += 0.0 * scale
     dq, da = _both(state, d_out, z)
     pairs = transposed(qk), transposed(qb), transposed(ak), transposed(ab)
     dq, da = _add_pairs((dq * half, da * half), (k, b), pairs)
-    terms += _wide(q) * dq
-    _send(grads.q, d_out, dq * gl.exp2(sums) * scale, place)
+    terms += wide(q) * dq
+    send(grads.q, d_out, dq * gl.exp2(sums) * scale, place)
     w = (w.to(gl.int16, bitcast=True) | (start >> 31).to(gl.int16)).to(w.dtype, bitcast=True)
-    g = _log_decay(w, tokens, DECAY)
-    _send(grads.a, z, da * gl.exp2(sums - to_float32(g) * LOG2E), place)
+    g = log_decay(w, tokens, DECAY)
+    send(grads.a, z, da * gl.exp2(sums - to_float32(g) * LOG2E), place)
 
     store_shared(ab, gl.where(i + (start >> 31) >= j, 0.5, -0.5))
-    da *= _wide(a)
+    da *= wide(a)
     terms += da
-    dg = _add_sums(through + 0.5 * gl.sum(terms, 1)[:, None] - da, terms, ab)
-    _send(grads.w, spare, grad_decay(dg, w, g, DECAY), place)
+    dg = add_sums(through + 0.5 * gl.sum(terms, 1)[:, None] - da, terms, ab)
+    send(grads.w, spare, grad_decay(dg, w, g, DECAY), place)
 
 
 @gluon.jit(do_not_specialize=["length", "heads", "key"])
@@ -234,13 +183,11 @@ def _dplr_gradients(
     heads: gl.tensor,
     key: gl.tensor,
     DECAY: gl.constexpr,
-    HARD: gl.constexpr,
 ) -> None:
     item = gl.program_id(0)
     slot, head = item // heads, item % heads
     batch, start, stop = chunk_at(slot, chunk_bounds, length, CHUNK)
-    is_hard = gl.load(hard + item) != 0
-    if (is_hard & (not HARD)) | (start >= stop):
+    if (gl.load(hard + item) != 0) | (start >= stop):
         return
     grads, place, full = (
         Factors(dq, dk, da, db, dw),
@@ -252,30 +199,22 @@ def _dplr_gradients(
     states = _request((state, h), full.index(2), slot, head, (0, key))
     K: gl.constexpr = states[0].shape[0]
     spare: Value = allocate(gl.bfloat16), allocate(gl.bfloat16)
-    spare += (factors[0].slice(CHUNK, CHUNK, 1) if K > CHUNK else allocate(gl.bfloat16),)
-    channels = _indices(K)[0]
+    spare += (factors[0].slice(CHUNK, CHUNK, 1),)
+    channels = indices(K)[0]
     total = gl.load(totals + item.to(gl.int64) * key + channels, mask=channels < key, other=0.0)
-    if HARD and is_hard:
-        hard_gradients(factors, values, states, spare, full, total, scale, stop - start, DECAY)
-        do_tile, z_tile, v_tile, u_tile = values
-        results = do_tile, v_tile, z_tile, u_tile, factors[2]
-        for i in gl.static_range(len(grads)):
-            tma_store_tile(grads[i], results[i], batch, head, start, stop, 0)
-    else:
-        _mild_gradients(factors, values, states, spare, full, total, scale, grads, place, DECAY)
+    _mild_gradients(factors, values, states, spare, full, total, scale, grads, place, DECAY)
     tma.store_wait(0)
     full._keep_alive()
 
 
-def gradients(x: Operands, reverse: Scan, grads: Factors, hard: bool) -> None:
-    """The gradients of mild chunks, and with `hard` those of hard chunks too."""
+def gradients(x: Operands, reverse: Scan, grads: Factors) -> None:
     values = reverse.values, reverse.updates, x.v, x.saved.updates
     launch(
         _dplr_gradients,
         (x.items,),
-        *(tma_descriptor(t, 64, x.width) for t in (x.w, x.q, x.k, x.a, x.b, *values)),
-        *(tma_descriptor(t, x.width, x.width) for t in (x.saved.states, reverse.states)),
-        *(tma_descriptor(t, 64, x.width) for t in grads),
+        *(tma_descriptor(t, 64, 128) for t in (x.w, x.q, x.k, x.a, x.b, *values)),
+        *(tma_descriptor(t, 128, 128) for t in (x.saved.states, reverse.states)),
+        *(tma_descriptor(t, 64, 128) for t in grads),
         x.saved.totals,
         x.saved.hard,
         x.p.scale,
@@ -284,6 +223,5 @@ def gradients(x: Operands, reverse: Scan, grads: Factors, hard: bool) -> None:
         x.heads,
         x.key,
         DECAY=x.p.decay,
-        HARD=hard,
-        num_warps=x.width // 16,
+        num_warps=8,
     )

@@ -1,4 +1,4 @@
-"""`_kernels.hard_gradients` for up to 64 channels, within the fourteen tiles of `gradients`.
+"""`_kernels.hard_gradients` for up to 64 channels, in fourteen tiles, so two programs share an SM.
 
 XYᵀ is read as the transpose of YXᵀ, so three tiles hold the four matrices.
 """
@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
+    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -21,11 +22,33 @@ from dplr_ops._kernels.hopper.subchunk_decay import (
     orient,
     pair_levels,
 )
-from dplr_ops._kernels.subchunk_decay import ones_where
-from ops_common._kernels.hopper import left_operand, store_shared, transposed, wgmma_async
+from dplr_ops._kernels.operands import Factors, Operands
+from dplr_ops._kernels.subchunk_decay import ones_where, own_items
+from ops_common._kernels.hopper import (
+    ROWS,
+    left_operand,
+    make_barriers,
+    store_shared,
+    tma_descriptor,
+    tma_load_tile,
+    tma_store_tile,
+    transposed,
+    wgmma_async,
+)
+from ops_common._kernels.launcher import launch
 from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import Value, exp, to_bfloat16
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, constant, diagonal, masked
+from ops_common._linear._kernels.call import Scan
+from ops_common._linear._kernels.chunks import chunk_at
+from ops_common._linear._kernels.hopper.mma_tile import (
+    COLUMN,
+    MMA_TILE,
+    ROW,
+    allocate,
+    constant,
+    diagonal,
+    masked,
+)
 
 
 @gluon.jit
@@ -68,12 +91,13 @@ def _gathered(first: Value, second: Value, pairs: gl.tensor, P: Value, R: Value)
 
 
 @gluon.jit
-def hard_gradients(
+def _chunk_gradients(
     factors: Value,
     values: Value,
     states: Value,
     spare: Value,
     full: Value,
+    phase: gl.tensor,
     total: gl.tensor,
     scale: gl.tensor,
     tokens: gl.tensor,
@@ -84,14 +108,14 @@ def hard_gradients(
     d_out, z, v, u = values
     state, h = states
     early, YY = spare[1], spare[2]
-    mbarrier.wait(full.index(0), 0)
+    mbarrier.wait(full.index(0), phase)
     w = w_tile.load(MMA_TILE)
     g = log_decay(w, tokens, DECAY)
     early.store((q.load(MMA_TILE) * scale * exp(g.to(gl.float32))).to(gl.bfloat16))
     parts = store_parts(g, (w_tile, spare[0]))
 
-    mbarrier.wait(full.index(1), 0)
-    mbarrier.wait(full.index(2), 0)
+    mbarrier.wait(full.index(1), phase)
+    mbarrier.wait(full.index(2), phase)
     through = gl.sum(state.load(MMA_TILE).to(gl.float32) * h.load(MMA_TILE) * exp(total), 1)
     dg = gl.zeros(w.shape, gl.float32, MMA_TILE) + gl.convert_layout(through, COLUMN)[None, :]
     dq, da, dg = _from_state(dg, parts, (early, a), (d_out, z), state, LATER=False)
@@ -131,3 +155,95 @@ def hard_gradients(
     dq = dq * scale * exp(g) + own_k * k.load(MMA_TILE) + own_b * b.load(MMA_TILE)
     d_out.store(dq.to(gl.bfloat16))
     store_shared(k, grad_decay(dg, w, g, DECAY))
+
+
+@gluon.jit
+def _allocate(COUNT: gl.constexpr) -> Value:
+    tiles: Value = ()
+    for _ in gl.static_range(COUNT):
+        tiles += (allocate(gl.bfloat16),)
+    return tiles
+
+
+@gluon.jit
+def _request(
+    sources: Value, tiles: Value, full: Value, batch: Value, head: Value, rows: Value
+) -> None:
+    mbarrier.expect(full, len(sources) * sources[0].block_type.nbytes)
+    for i in gl.static_range(len(sources)):
+        tma_load_tile(sources[i], full, tiles[i], batch, head, rows[0], rows[1])
+
+
+@gluon.jit(do_not_specialize=["length", "heads", "key", "items", "group"])
+def _dplr_hard_gradients(
+    w: Value,
+    q: Value,
+    k: Value,
+    a: Value,
+    b: Value,
+    d_out: Value,
+    z: Value,
+    v: Value,
+    u: Value,
+    state: Value,
+    h: Value,
+    dq: Value,
+    dk: Value,
+    da: Value,
+    db: Value,
+    dw: Value,
+    totals: gl.tensor,
+    hard: gl.tensor,
+    scale: gl.float32,
+    chunk_bounds: Value,
+    length: gl.tensor,
+    heads: gl.tensor,
+    key: gl.tensor,
+    items: gl.tensor,
+    group: gl.tensor,
+    DECAY: gl.constexpr,
+) -> None:
+    lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
+    first, end = own_items(hard, items, group, lanes, 1)
+    factors, values, states, spare = _allocate(5), _allocate(4), _allocate(2), _allocate(3)
+    full, grads, done = make_barriers(3, 1), (dq, dk, da, db, dw), 0
+    for item in tl.range(first, end, disable_licm=True):
+        slot, head = item // heads, item % heads
+        batch, start, stop = chunk_at(slot, chunk_bounds, length, ROWS)
+        if (gl.load(hard + item) != 0) & (start < stop):
+            _request((w, q, k, a, b), factors, full.index(0), batch, head, (start, stop))
+            _request((d_out, z, v, u), values, full.index(1), batch, head, (start, stop))
+            _request((state, h), states, full.index(2), slot, head, (0, key))
+            channels = gl.arange(0, ROWS, ROW)[:, None]
+            total = gl.load(totals + item.to(gl.int64) * key + channels, channels < key, 0.0)
+            _chunk_gradients(
+                factors, values, states, spare, full, done & 1, total, scale, stop - start, DECAY
+            )
+            results = values[0], values[2], values[1], values[3], factors[2]
+            for i in gl.static_range(len(grads)):
+                tma_store_tile(grads[i], results[i], batch, head, start, stop, 0)
+            tma.store_wait(0)
+            thread_barrier()
+            done += 1
+    full._keep_alive()
+
+
+def hard_gradients(x: Operands, reverse: Scan, grads: Factors) -> None:
+    values = reverse.values, reverse.updates, x.v, x.saved.updates
+    tensors = x.w, x.q, x.k, x.a, x.b, *values, x.saved.states, reverse.states, *grads
+    programs, groups = x.hard_groups
+    launch(
+        _dplr_hard_gradients,
+        (programs,),
+        *(tma_descriptor(t, 64, 64) for t in tensors),
+        x.saved.totals,
+        x.saved.hard,
+        x.p.scale,
+        x.chunks.chunk_bounds,
+        x.chunks.length,
+        x.heads,
+        x.key,
+        **groups,
+        DECAY=x.p.decay,
+        num_warps=4,
+    )

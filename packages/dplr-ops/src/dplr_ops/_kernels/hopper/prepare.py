@@ -55,7 +55,7 @@ def _dplr_prepare(
     i, j = gl.arange(0, CHUNK, ROW)[:, None], gl.arange(0, CHUNK, COLUMN)[None, :]
     # Sums start at the second token. The first row's would be empty, so it takes the total.
     share = gl.where(j == 0, 1.0, 0.0) - gl.where(i == 0, 1.0, 0.0)
-    g, sums = decay_sums(w_tile, stop - start, (share,), "ge", DECAY)
+    g, sums = decay_sums(w_tile, stop - start, (share,), "ge", DECAY, w_tile)
     sums = sums[0]
     row = totals + item.to(gl.int64) * key + j + 0 * i
     gl.store(row, sums, mask=(i == 0) & (j < key))
