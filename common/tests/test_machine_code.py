@@ -50,7 +50,13 @@ def test_a_descriptor_from_an_unset_register(lines):
 
 
 @pytest.mark.parametrize(
-    "lines", [(CLEAR,), ("UMOV UR7, URZ", "UMOV UR5, UR7"), ("R2UR UR4, R8", "R2UR UR5, R9")]
+    "lines",
+    [
+        (CLEAR,),
+        ("UMOV UR7, URZ", "UMOV UR5, UR7"),
+        ("R2UR UR4, R8", "R2UR UR5, R9"),
+        (CLEAR, "MOV R9, UR5", "UMOV UR5, 0x1", "R2UR UR5, R9"),
+    ],
 )
 def test_sound_descriptors(lines):
     assert unset_descriptors(listing(*lines, DESCRIBE)) == []

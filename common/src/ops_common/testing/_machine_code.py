@@ -76,12 +76,11 @@ def unset_descriptors(listing: str) -> list[str]:
         added = re.match(r"UIADD3\.X UR\d+, (UR\d+), -?0x\w{8},", text)
         if added and added[1] not in zero:
             faults.append(f"reads an unset register at {address.lstrip('0')}: {text}")
-        if written := re.match(r"(\S+) (?:U?P\w, )?UR(\d+), (\S+)", text):
-            name, first, source = written[1], int(written[2]), written[3]
-            restored = name == "R2UR" and before.startswith(f"R2UR UR{first - 1},")
-            cleared, before = restored or (name == "UMOV" and source in zero), text
-            count = 2 if re.search(r"\.64|\.WIDE", name) else 1
-            registers = {f"UR{first + i}" for i in range(count)}
+        if written := re.match(r"(\S+) (?:U?P\w, )?((U?)R(\d+)), (\S+)", text):
+            name, target, uniform, first, source = written.groups()
+            restored = name == "R2UR" and before.startswith(f"R2UR UR{int(first) - 1},")
+            cleared = restored or (name in ("UMOV", "MOV", "R2UR") and source in zero)
+            registers, before = _places(target, _result_size(name)), text if uniform else before
             zero = zero | registers if cleared else zero - registers
     return faults
 

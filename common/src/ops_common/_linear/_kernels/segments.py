@@ -15,6 +15,7 @@ held as `[V, K]`.
 import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -185,7 +186,7 @@ def link_at(second: Segment, step: Value, REVERSE: tl.constexpr) -> Value:
     return start_point, tl.where(index < second.later - 1, start_point + 1, second.last_point)
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=[*SIZES, "every"])
 def _chain(
     h_split: Value,
     transitions: Value,
@@ -196,6 +197,7 @@ def _chain(
     max_unsplit: tl.tensor,
     splits: tl.tensor,
     heads: tl.tensor,
+    every: tl.tensor,
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
     K: tl.constexpr,
@@ -203,11 +205,11 @@ def _chain(
     PRECISION: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
-    head, row = tl.program_id(0) % heads, ROWS * tl.program_id(1)
+    index, head = tl.program_id(0) // heads * every, tl.program_id(0) % heads
+    row = ROWS * tl.program_id(1)
     second = segment_at(
-        tl.program_id(0) // heads, packing, length, sequences, span, max_unsplit, splits, CHUNK,
-        AFTER_SPLIT=True,
-    )  # fmt: skip
+        index, packing, length, sequences, span, max_unsplit, splits, CHUNK, AFTER_SPLIT=True
+    )
     if ~second.exists | (second.earlier != 1):
         return
     for step in tl.range(second.later, num_stages=1):
@@ -234,6 +236,13 @@ class SplitPoints(NamedTuple):
         """How many indices `segment_at` takes with either flag."""
         return self.chunks.batch * (self.split.splits + (self.global_cu_seqlens is not None))
 
+    @property
+    def chain_starts(self) -> tuple[int, int]:
+        """How many of those indices may be a sequence's second segment, and how far apart."""
+        if self.chunks.cu_seqlens is None and self.global_cu_seqlens is None:
+            return self.chunks.batch * torch.sym_min(self.split.splits, 1), self.split.splits
+        return self.first_pass_segments, 1
+
     def arguments(self, heads: int) -> dict[str, Any]:
         """What a kernel needs for `segment_at`."""
         chunks, split, global_cu_seqlens = self
@@ -245,12 +254,14 @@ class SplitPoints(NamedTuple):
         """Step 2, in place: from each segment's N in `h_split [splits, H, V, K]` to true states."""
         heads, rows, width = h_split.shape[1:]
         held = math.gcd(int(rows), 32)
+        count, every = self.chain_starts
         launch(
             _chain,
-            (self.first_pass_segments * heads, cdiv(rows, held)),
+            (count * heads, cdiv(rows, held)),
             pointer_operand(h_split),
             pointer_operand(transitions),
             **self.arguments(heads),
+            every=every,
             ROWS=held,
             **transition_settings(width),
             REVERSE=reverse,

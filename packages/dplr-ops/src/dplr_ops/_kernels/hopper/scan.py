@@ -1,4 +1,4 @@
-"""The fused scan's loop and launch. One warpgroup runs `steps`, and loads one chunk ahead."""
+"""The fused scan's loop and launch. One warpgroup runs `steps`, and a warp loads ahead of it."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -8,7 +8,16 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from dplr_ops._kernels.hopper.steps import TILES, Chunk, V, finish_step, start_step
 from dplr_ops._kernels.inverse import least_hard
 from dplr_ops._kernels.operands import Operands
-from ops_common._kernels.hopper import ROWS, TILE, make_barriers, tma_descriptor, tma_load_tile
+from ops_common._kernels.hopper import (
+    ROWS,
+    Pipeline,
+    allocate_tiles,
+    make_barriers,
+    producer_acquire,
+    tma_descriptor,
+    tma_load_tile,
+    wait_for_stage,
+)
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.operands import pointer_operand
 from ops_common._kernels.releases import thread_barrier
@@ -31,29 +40,30 @@ def _index(segment: Segment, step: gl.tensor, REVERSE: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def _request(
-    sources: Value,
-    pipeline: Value,
-    kinds: Value,
-    segment: Segment,
-    block: Block,
-    step: gl.tensor,
-    REVERSE: gl.constexpr,
-) -> Value:
-    """Start loading a step's tiles, and return its chunk's kind, total decay and first w."""
-    tiles, barriers = pipeline
-    hard, totals, w_rows, heads, key = kinds
-    index, full = _index(segment, step, REVERSE), barriers.index(step & 1)
-    start, item = segment.start + index * ROWS, (segment.slot + index) * heads + block.head
-    exists = (index >= 0) & (start < segment.stop)
-    if exists:
+def _produce(
+    stages: Pipeline, sources: Value, segment: Segment, block: Block, REVERSE: gl.constexpr
+) -> None:
+    for step in range(gl.cdiv(segment.stop - segment.start, ROWS)):
+        start = segment.start + _index(segment, step, REVERSE) * ROWS
+        stage = producer_acquire(stages, step)
+        full = stages.full.index(stage)
         mbarrier.expect(full, len(sources) * sources[0].block_type.nbytes)
         for i in gl.static_range(len(sources)):
-            tile, column = tiles.index((step & 1) * TILES + i), block.row if i == V else 0
+            tile, column = stages.slots.index(stage * TILES + i), block.row if i == V else 0
             tma_load_tile(
                 sources[i], full, tile, segment.batch, block.head, start, segment.stop, column
             )
-    channels = gl.arange(0, ROWS, ROW)
+
+
+@gluon.jit
+def _request(
+    kinds: Value, segment: Segment, block: Block, step: gl.tensor, REVERSE: gl.constexpr
+) -> Value:
+    """A step's kind of chunk, total decay and first w."""
+    hard, totals, w_rows, heads, key = kinds
+    index = _index(segment, step, REVERSE)
+    start, item = segment.start + index * ROWS, (segment.slot + index) * heads + block.head
+    exists, channels = (index >= 0) & (start < segment.stop), gl.arange(0, ROWS, ROW)
     total = gl.load(totals + item.to(gl.int64) * key + channels, exists & (channels < key), 0.0)
     first_w = total
     if not REVERSE:
@@ -62,6 +72,43 @@ def _request(
             rows.base + start * rows.stride + channels, exists & (channels < key), 0.0
         )
     return gl.load(hard + item, exists, 0), total, first_w
+
+
+@gluon.jit
+def _consume(
+    stages: Pipeline,
+    tensors: Value,
+    state_io: StateIO,
+    segment: Segment,
+    block: Block,
+    scale: gl.tensor,
+    DECAY: gl.constexpr,
+    REVERSE: gl.constexpr,
+) -> None:
+    scores, scored, outputs, kinds = tensors
+    FIRST_PASS: gl.constexpr = outputs[0] is None
+    hard_steps = 0
+    flag, total, first_w = _request(kinds, segment, block, hard_steps, REVERSE)
+    state = first_state(state_io, segment, block, 64, FIRST_PASS, REVERSE)
+    for step in tl.range(gl.cdiv(segment.stop - segment.start, ROWS), disable_licm=True):
+        index = _index(segment, step, REVERSE)
+        x = Chunk(
+            segment.batch, block.head, block.row, segment.slot + index,
+            segment.start + index * ROWS, segment.stop, wait_for_stage(stages, step),
+            (step & 1) * TILES, flag >= least_hard(REVERSE), total, first_w,
+        )  # fmt: skip
+        left = start_step(x, (scores, scored), scale, not FIRST_PASS, DECAY, REVERSE)
+        # By now the last step's stores have read the other tiles.
+        tma.store_wait(0)
+        thread_barrier()
+        mbarrier.arrive(stages.empty.index(step + 1 & 1), pred=step > 0)
+        flag, total, first_w = _request(kinds, segment, block, step + 1, REVERSE)
+        stored = scored, hard_steps & 1
+        state = finish_step(state, x, left, stored, outputs, kinds[4], scale, DECAY, REVERSE)
+        keep_checkpoint(state, state_io, block, x.slot)
+        hard_steps += x.hard.to(gl.int32)
+    leave_state(state, state_io, segment, block, FIRST_PASS, REVERSE)
+    tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=[*SIZES, "blocks", "key"])
@@ -109,34 +156,18 @@ def _dplr_scan(
     if is_idle(segment, block):
         return
     sources = (w, k, a, b, inverses, v) if FIRST_PASS else (w, k, a, b, inverses, v, q)
-    tiles = gl.allocate_shared_memory(gl.bfloat16, [2 * TILES, CHUNK, CHUNK], TILE)
-    barriers = make_barriers(3, 1)
-    pipeline, scored = (tiles, barriers), barriers.index(2)
-    kinds, hard_steps = (hard, totals, w_rows, heads, key), 0
-    flag, total, first_w = _request(sources, pipeline, kinds, segment, block, hard_steps, REVERSE)
-    state = first_state(state_io, segment, block, 64, FIRST_PASS, REVERSE)
-
-    for step in tl.range(gl.cdiv(segment.stop - segment.start, CHUNK), disable_licm=True):
-        index, first = _index(segment, step, REVERSE), (step & 1) * TILES
-        x = Chunk(
-            segment.batch, block.head, block.row, segment.slot + index,
-            segment.start + index * CHUNK, segment.stop, tiles, first,
-            flag >= least_hard(REVERSE), total, first_w,
-        )  # fmt: skip
-        mbarrier.wait(barriers.index(step & 1), step >> 1 & 1)
-        left = start_step(x, ((ak, qb, qk), scored), scale, not FIRST_PASS, DECAY, REVERSE)
-        # By now the last step's stores have read the other tiles.
-        tma.store_wait(0)
-        thread_barrier()
-        flag, total, first_w = _request(sources, pipeline, kinds, segment, block, step + 1, REVERSE)
-        stored, outputs = (scored, hard_steps & 1), (out, states, updates)
-        state = finish_step(state, x, left, stored, outputs, key, scale, DECAY, REVERSE)
-        keep_checkpoint(state, state_io, block, x.slot)
-        hard_steps += x.hard.to(gl.int32)
-    leave_state(state, state_io, segment, block, FIRST_PASS, REVERSE)
-    tma.store_wait(0)
-    tiles._keep_alive()
-    barriers._keep_alive()
+    tiles = allocate_tiles(gl.bfloat16, 2 * TILES, CHUNK, CHUNK)
+    stages, scored = Pipeline(tiles, make_barriers(2, 1), make_barriers(2, 1)), make_barriers(1, 1)
+    kinds = hard, totals, w_rows, heads, key
+    tensors = (ak, qb, qk), scored.index(0), (out, states, updates), kinds
+    gl.warp_specialize(
+        [
+            (_consume, (stages, tensors, state_io, segment, block, scale, DECAY, REVERSE)),
+            (_produce, (stages, sources, segment, block, REVERSE)),
+        ],
+        [1],
+        [24],
+    )
 
 
 def launch_scan(x: Operands, scan: Scan) -> None:
@@ -161,4 +192,5 @@ def launch_scan(x: Operands, scan: Scan) -> None:
         REVERSE=scan.reverse,
         **x.segment_arguments,
         num_warps=4,
+        maxnreg=128,
     )

@@ -95,6 +95,23 @@ def _inverse_parts(x: Chunk, REVERSE: gl.constexpr) -> Value:
 
 
 @gluon.jit
+def _take_left(x: Chunk, stored: Value, READS: gl.constexpr, REVERSE: gl.constexpr) -> Value:
+    """Load q, a and T's parts, and request a hard chunk's scores in their place."""
+    a = _matrix(x, A, False)
+    q = _matrix(x, Q, False) if READS else a
+    high, low = _inverse_parts(x, REVERSE)
+    if x.hard:
+        fence_async_shared()
+        thread_barrier()
+        sources, full = stored
+        mbarrier.expect(full, 3 * sources[0].block_type.nbytes)
+        tma_load_tile(sources[0], full, _tile(x, A), x.batch, x.head, x.start, x.stop)
+        tma_load_tile(sources[1], full, _tile(x, T), x.batch, x.head, x.start, x.stop)
+        tma_load_tile(sources[2], full, _tile(x, Q), x.batch, x.head, x.start, x.stop)
+    return q, a, high, low
+
+
+@gluon.jit
 def start_step(
     x: Chunk,
     stored: Value,
@@ -109,22 +126,8 @@ def start_step(
     the left operands stay in their tiles.
     """
     w = _tile(x, W)
-    if stored is not None:
-        a = _matrix(x, A, False)
-        q = _matrix(x, Q, False) if READS else a
-        high, low = _inverse_parts(x, REVERSE)
-    if x.hard:
-        if DECAY == "log":
-            w.store(floored(w.load(MMA_TILE)))
-        fence_async_shared()
-        thread_barrier()
-        if stored is not None:
-            sources, full = stored
-            mbarrier.expect(full, 3 * sources[0].block_type.nbytes)
-            tma_load_tile(sources[0], full, _tile(x, A), x.batch, x.head, x.start, x.stop)
-            tma_load_tile(sources[1], full, _tile(x, T), x.batch, x.head, x.start, x.stop)
-            tma_load_tile(sources[2], full, _tile(x, Q), x.batch, x.head, x.start, x.stop)
-
+    if DECAY == "log" and x.hard:
+        store_shared(w, floored(w.load(MMA_TILE)))
     if REVERSE:
         scratch = _tile(x, CENTRED) if stored is None else w
         share = gl.where(x.hard, 0.0, 0.5)
@@ -146,6 +149,7 @@ def start_step(
         _decay(x, A, after)
         return _tile(x, Q), _tile(x, A)
     else:
+        q, a, high, low = _take_left(x, stored, READS, REVERSE)
         q = left_operand(to_float32(q) * (after if REVERSE else through), w)
         return q, left_operand(to_float32(a) * (after if REVERSE else before), w), high, low
 
