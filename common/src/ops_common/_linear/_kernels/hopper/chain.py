@@ -105,9 +105,6 @@ def _chain(
     matrices, left = _allocate_parts(_K, not REVERSE)
     right = _allocate_parts(_ROWS, True)[1]
     for step in tl.range(second.later, disable_licm=True):
-        following = link_at(second, step + 1, REVERSE)
-        rows = gl.where(step + 1 < second.later, height, 0)
-        coming = _load_link(h_split, transitions, following, head, rows, REVERSE)
         thread_barrier()
         _store_parts(matrices, matrix)
         _store_parts(right, state)
@@ -116,7 +113,9 @@ def _chain(
         adding = warpgroup_mma(left[0], right[1], added, is_async=True)
         adding = warpgroup_mma(left[1], right[0], adding, is_async=True)
         adding = warpgroup_mma(left[0], right[0], adding, is_async=True)
-        added, matrix = coming
+        following = link_at(second, step + 1, REVERSE)
+        rows = gl.where(step + 1 < second.later, height, 0)
+        added, matrix = _load_link(h_split, transitions, following, head, rows, REVERSE)
         state, link = warpgroup_mma_wait(0, [adding]), link_at(second, step, REVERSE)
         pointers, mask = _state_at(
             open_rows(h_split, link[0] if REVERSE else link[1], head), height

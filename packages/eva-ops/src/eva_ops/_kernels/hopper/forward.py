@@ -1,5 +1,6 @@
 """`_kernels.forward` in Gluon. A tile's softmax overlaps the previous tile's PV product."""
 
+import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -42,7 +43,7 @@ def _consume(pipelines: Value, outputs: Value, HALF: gl.constexpr) -> None:
     columns = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
     done, count = 0, 0
     work = next_work(work_pipeline, done)
-    while work.stop > 0:
+    while tl.condition(work.stop > 0, disable_licm=True):
         q = consumer_wait(held, 2 * done + HALF)
         scores = warpgroup_mma_wait(0, [wgmma_async(q, transposed(consumer_wait(stream, count)))])
         consumer_release(stream, count)

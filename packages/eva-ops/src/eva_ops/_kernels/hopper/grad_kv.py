@@ -143,14 +143,16 @@ def _step(
     COLUMN: gl.constexpr = gl.SliceLayout(0, _SCORES)
     q, stage = consumer_wait(stream, count), slot_and_phase(stream, count)[0]
     d_out = d_outs.index(stage)
-    scoring, weighing = wgmma_async(k, transposed(q)), wgmma_async(v, transposed(d_out))
+    # A load would wait behind the products' reads of shared memory.
     lse = vectors.index(2 * stage).load(COLUMN)[None, :]
-    p = gl.exp2(warpgroup_mma_wait(1, [scoring]) * scale2 - lse)
+    scoring, weighing = wgmma_async(k, transposed(q)), wgmma_async(v, transposed(d_out))
+    scores = warpgroup_mma_wait(1, [scoring]) * scale2 - lse
+    delta = vectors.index(2 * stage + 1).load(COLUMN)[None, :]
+    p = gl.exp2(scores)
     if DIAGONAL:
         keys = gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES))[:, None]
         p = gl.where(gl.arange(0, ROWS, COLUMN)[None, :] >= keys, p, 0.0)
     keep_order(stream, count)
-    delta = vectors.index(2 * stage + 1).load(COLUMN)[None, :]
     dp, p = warpgroup_mma_wait(0, [weighing, p])
     ds, p = left_operand(p * (dp - delta), q), left_operand(p, q)
     dk = warpgroup_mma(ds, q, grads[0], is_async=True)
@@ -168,7 +170,8 @@ def _consume(pipelines: Value, tensors: Value, pooling: Value, HALF: gl.constexp
     scratch = None if pooling is None else workspace(D)
     done, count = 0, 0
     batch, head, start, stop, steps, origin = receive_work(work_pipeline, done)
-    while stop > 0:
+    # Hoisted out of this loop, the pooling's addresses would spill.
+    while tl.condition(stop > 0, disable_licm=True):
         own, first = 4 * done + 2 - 2 * HALF, start + HALF * ROWS
         if pooling is not None and (origin >= 0) & (first < stop):
             slot = (batch.to(gl.int64) * sizes.heads + head) * gl.cdiv(

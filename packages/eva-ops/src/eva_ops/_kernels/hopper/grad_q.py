@@ -1,5 +1,6 @@
 """`_kernels.grad_q` in Gluon."""
 
+import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,6 +19,7 @@ from ops_common._kernels.hopper import (
     left_operand,
     make_pipeline,
     mma_layout,
+    pinned,
     store_via_shared,
     transposed,
     wgmma_async,
@@ -37,7 +39,7 @@ def _consume(pipelines: Value, staging: Value, tensors: Value, HALF: gl.constexp
     columns = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
     done, count = 0, 0
     work = next_work(work_pipeline, done)
-    while work.stop > 0:
+    while tl.condition(work.stop > 0, disable_licm=True):
         start, own = work.start + HALF * ROWS, 4 * done + 2 * HALF
         pointers, inside = addresses(open_rows(out, work.batch, work.head), start, work.stop, D)
         result = gl.load(pointers, mask=inside, other=0)
@@ -62,9 +64,8 @@ def _consume(pipelines: Value, staging: Value, tensors: Value, HALF: gl.constexp
                 consumer_release(stream, count + 1)
                 ds = p * (dp - delta[:, None])
                 if not WHOLE:
-                    ds = gl.where(
-                        columns < gl.where(step == 0, rows + 1, work.partial)[:, None], ds, 0.0
-                    )
+                    seen = gl.where(step == 0, rows + 1, work.partial)[:, None]
+                    ds = pinned(gl.where(columns < seen, ds, 0.0))
                 ds = left_operand(ds, k)
                 grad, ds = warpgroup_mma_wait(0, [warpgroup_mma(ds, k, grad, is_async=True), ds])
                 consumer_release(stream, count)

@@ -34,15 +34,16 @@ TILE = gl.constexpr(128)
 @gluon.jit
 def make_work_pipeline(FIELDS: gl.constexpr) -> Pipeline:
     layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    slots = gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 1], layout)
+    slots = gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 32], layout)
     return Pipeline(slots, make_barriers(2, 1), make_barriers(2, 2))
 
 
 @gluon.jit
 def send_work(work_pipeline: Pipeline, count: gl.tensor, work: Value) -> None:
+    """Each lane stores its own copy. The consumers read that of the lane that arrives."""
     slot = producer_acquire(work_pipeline, count)
     for i in gl.static_range(len(work)):
-        field = gl.full([1], work[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+        field = gl.full([32], work[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
         work_pipeline.slots.index(slot * len(work) + i).store(field)
     thread_barrier()
     mbarrier.arrive(work_pipeline.full.index(slot))
@@ -55,9 +56,8 @@ def receive_work(work_pipeline: Pipeline, count: gl.tensor) -> Value:
     mbarrier.wait(work_pipeline.full.index(slot), phase)
     work: Value = ()
     for i in gl.static_range(FIELDS):
-        field = work_pipeline.slots.index(slot * FIELDS + i).load(
-            gl.BlockedLayout([1], [32], [4], [0])
-        )
+        first = work_pipeline.slots.index(slot * FIELDS + i).slice(0, 1)
+        field = first.load(gl.BlockedLayout([1], [32], [4], [0]))
         work += (gl.max(field, 0),)
     consumer_release(work_pipeline, count)
     return work
