@@ -21,7 +21,13 @@ from ops_common.testing._op import Op, unplanned
 pytestmark = pytest.mark.offline
 
 GATED_TWINS = {"_wy_forward", "_wy_scan", "_wy_backward"}
-DPLR_TWINS = {"_dplr_prepare", "_dplr_levels", "_dplr_scan", "_dplr_backward", "_dplr_hard_gradients"}
+DPLR_TWINS = {
+    "_dplr_prepare",
+    "_dplr_levels",
+    "_dplr_scan",
+    "_dplr_backward",
+    "_dplr_hard_gradients",
+}
 EVA_TWINS = {"_eva_forward", "_eva_grad_q", "_eva_grad_kv"}
 
 
