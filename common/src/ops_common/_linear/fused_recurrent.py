@@ -19,17 +19,16 @@ from ops_common._linear.pools import (
     PoolIndices,
     check_slots,
     check_states,
-    mark_updated,
+    on_local_problem,
     updatable,
-    with_local,
-    with_pool_axes,
 )
 from ops_common._linear.problem import state_shape, tensor_axes
+from ops_common._runtime.aliasing import mark_updated
 from ops_common._runtime.backends import choose_backend, either_backend
 from ops_common._runtime.checks import FLOAT, check_flag, check_shape, check_type
 from ops_common._runtime.custom_op import define_differentiable, define_update
 from ops_common._runtime.dispatch import is_plain, needs_gradient
-from ops_common._runtime.dtensor import any_dtensor, on_local_shards
+from ops_common._runtime.dtensor import Results, any_dtensor
 from ops_common._runtime.dtypes import accumulator, autocast, autocast_type, common_type
 from ops_common._runtime.out import check_out, copy_out, is_direct
 from ops_common._runtime.plans import planned
@@ -40,8 +39,6 @@ from ops_common._runtime.problems import (
     take,
 )
 from ops_common._runtime.varlen import host_checked
-
-Results = tuple[Tensor, Tensor | None]
 
 
 class FusedRecurrent:
@@ -111,12 +108,9 @@ class FusedRecurrent:
     ) -> Results:
         """Send a checked call through its operator."""
         if any_dtensor((*p, *indices)):
-            axes, named = with_pool_axes(tensor_axes(p), indices), p._asdict() | indices._asdict()
-            return on_local_shards(
-                lambda local: self._dispatch(
-                    with_local(p, local), with_local(indices, local), output_final_state, backend
-                ),
-                *({name: named[name] for name in axes}, axes, "v"),
+            return on_local_problem(
+                lambda p, indices: self._dispatch(p, indices, output_final_state, backend),
+                *(p, indices, tensor_axes(p), "v"),
             )
         p = p._replace(**{name: autocast(getattr(p, name)) for name in self._chunked.operands})
         if indices.state_indices is None:

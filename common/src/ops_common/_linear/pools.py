@@ -10,6 +10,7 @@ sequence writes nothing and its output is NaN. Unlike a device assertion, that k
 other requests alive. Padding and empty sequences write nothing, so their slots never conflict.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +20,10 @@ from ops_common._linear.problem import check_sequences, state_shape
 from ops_common._runtime.aliasing import guard_aliases, is_expanded
 from ops_common._runtime.checks import FLOAT, IDS, OFFSETS, check_integer, check_shape, check_type
 from ops_common._runtime.dispatch import needs_gradient
-from ops_common._runtime.plans import opaque
+from ops_common._runtime.dtensor import Results, on_local_shards
+from ops_common._runtime.varlen import sequence_count, sequence_lengths
 
 NO_GRADIENT = "there are no gradients with state_indices, since the pool is updated in place"
-
-mark_updated = opaque(torch.autograd.graph.increment_version)
 
 
 class PoolIndices(NamedTuple):
@@ -64,26 +64,33 @@ def updatable(pool: Tensor) -> Tensor:
     return pool
 
 
-def with_pool_axes(axes: dict[str, str], indices: PoolIndices) -> dict[str, str]:
-    """A problem's `tensor_axes`, for a call that may have a pool."""
-    if indices.state_indices is None:
-        return axes
-    pool = "s" + axes["initial_state"][1:]
-    rows = dict.fromkeys(["state_indices", "parents"], "nm")
-    return (
-        axes | rows | {"initial_state": pool, "num_accepted_tokens": "n", "has_initial_state": "n"}
+def on_local_problem(
+    run: Callable[[Any, PoolIndices], Results],
+    p: Any,
+    indices: PoolIndices,
+    axes: dict[str, str],
+    leader: str,
+) -> Results:
+    """`on_local_shards` for `run(p, indices)`. `axes` are the problem's in a call with no pool."""
+    if indices.state_indices is not None:
+        axes = axes | {"initial_state": "s" + axes["initial_state"][1:]}
+        axes |= {"state_indices": "nm", "parents": "nm"}
+        axes |= {"num_accepted_tokens": "n", "has_initial_state": "n"}
+
+    def with_local(record: Any, local: dict[str, Tensor]) -> Any:
+        return record._replace(**{name: x for name, x in local.items() if name in record._fields})
+
+    named = p._asdict() | indices._asdict()
+    return on_local_shards(
+        lambda local: run(with_local(p, local), with_local(indices, local)),
+        *({name: named[name] for name in axes}, axes, leader),
     )
-
-
-def with_local(record: Any, local: dict[str, Tensor]) -> Any:
-    """A problem or `PoolIndices`, with those of the `local` shards that are its own."""
-    return record._replace(**{name: x for name, x in local.items() if name in record._fields})
 
 
 def check_indices(indices: PoolIndices, rows: Tensor, cu_seqlens: Tensor | None) -> None:
     """All but their values, for a call on `rows [B, T, …]`."""
     state_indices = indices.state_indices
-    sequences = rows.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    sequences = sequence_count(rows, cu_seqlens)
     if state_indices is not None:
         check_type("state_indices", state_indices, OFFSETS, rows.device)
         if state_indices.dim() != 2:
@@ -140,11 +147,6 @@ def _shares_a_slot(slots: Tensor) -> Tensor:
     owners = places // slots.shape[1]
     first, last = (torch.searchsorted(ordered, slots, right=right) for right in (False, True))
     return ((owners[first] != owners[last - 1]) & (slots >= 0)).any(1)
-
-
-def sequence_lengths(rows: Tensor, cu_seqlens: Tensor | None) -> Any:
-    """For `rows [B, T, …]`: one number for a plain batch, and otherwise `[N]`."""
-    return rows.shape[1] if cu_seqlens is None else cu_seqlens.diff()
 
 
 def check_slots(pool: Any, indices: PoolIndices, rows: Tensor, cu_seqlens: Tensor | None) -> None:

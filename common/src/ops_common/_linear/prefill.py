@@ -15,20 +15,19 @@ from ops_common._linear.pools import (
     PoolIndices,
     check_slots,
     check_states,
-    mark_updated,
+    on_local_problem,
     pool_indices,
     updatable,
-    with_local,
-    with_pool_axes,
 )
 from ops_common._linear.problem import Checkpoints, Forward, state_shape, tensor_axes, token_inputs
 from ops_common._linear.split import LARGEST_CHUNK
+from ops_common._runtime.aliasing import mark_updated
 from ops_common._runtime.backends import either_backend
 from ops_common._runtime.checks import MAX_LENGTH, check_flag, check_integer, check_length
 from ops_common._runtime.custom_op import define_update, has_tokens
 from ops_common._runtime.dispatch import is_plain, needs_gradient
 from ops_common._runtime.distributed import Group
-from ops_common._runtime.dtensor import any_dtensor, on_local_shards
+from ops_common._runtime.dtensor import any_dtensor
 from ops_common._runtime.dtypes import accumulator, autocast
 from ops_common._runtime.out import check_out, copy_out, is_direct
 from ops_common._runtime.problems import schema, take
@@ -102,14 +101,14 @@ class Prefill:
         if any_dtensor((*p, *indices)):
             if every is not None:
                 raise ValueError("checkpoint_every cannot be used with DTensors, got both")
-            axes, named = with_pool_axes(tensor_axes(p), indices), p._asdict() | indices._asdict()
-            return on_local_shards(
-                lambda local: self(
-                    *(with_local(p, local), with_local(serving, local), output_final_state),
-                    *(backend, cp_group, names),
-                ),
-                *({name: named[name] for name in axes}, axes, "v"),
-            )
+
+            def run(p: Any, local: PoolIndices) -> Results:
+                own = serving._replace(
+                    state_indices=local.state_indices, has_initial_state=local.has_initial_state
+                )
+                return self(p, own, output_final_state, backend, cp_group, names)
+
+            return on_local_problem(run, p, indices, tensor_axes(p), "v")
 
         shape, out = p.v.shape, serving.out
         direct = out is not None and cp_group is None and is_direct(out, (*p, *indices))

@@ -13,7 +13,7 @@ from torch import Tensor
 from ops_common._linear.context_parallel import ContextParallel
 from ops_common._runtime.checks import FLOAT, check_shape, check_type
 from ops_common._runtime.problems import tensor_names
-from ops_common._runtime.varlen import check_cu_seqlens
+from ops_common._runtime.varlen import check_cu_seqlens, sequence_count
 
 
 class Checkpoints(NamedTuple):
@@ -75,7 +75,7 @@ def tensor_axes(p: Any) -> dict[str, str]:
 
 
 def state_shape(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, state_v_first: bool) -> list[int]:
-    sequences = v.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    sequences = sequence_count(v, cu_seqlens)
     sizes = [v.shape[3], k.shape[3]] if state_v_first else [k.shape[3], v.shape[3]]
     return [sequences, v.shape[2], *sizes]
 

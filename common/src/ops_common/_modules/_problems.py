@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ops_common._runtime.varlen import sequence_count
+
 
 class Convolution(NamedTuple):
     x: Tensor
@@ -19,7 +21,7 @@ class Convolution(NamedTuple):
 
     @property
     def sequences(self) -> int:
-        return self.x.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+        return sequence_count(self.x, self.cu_seqlens)
 
 
 class Norm(NamedTuple):

@@ -9,10 +9,9 @@ from ops_common._linear.pools import (
     PoolIndices,
     check_indices,
     check_pool,
+    on_local_problem,
     pool_indices,
     updatable,
-    with_local,
-    with_pool_axes,
 )
 from ops_common._modules._problems import Convolution
 from ops_common._modules.conv_operator import convolve, convolve_with_pool
@@ -27,7 +26,7 @@ from ops_common._runtime.checks import (
     refuse_option,
 )
 from ops_common._runtime.distributed import Group, failing_together, own_shard
-from ops_common._runtime.dtensor import any_dtensor, on_local_shards
+from ops_common._runtime.dtensor import any_dtensor
 from ops_common._runtime.dtypes import autocast
 from ops_common._runtime.varlen import check_cu_seqlens
 
@@ -77,12 +76,9 @@ def _run(
     group: Group | None,
 ) -> tuple[Tensor, Tensor | None]:
     if any_dtensor((*p, *indices)):
-        axes, named = with_pool_axes(_AXES, indices), p._asdict() | indices._asdict()
-        return on_local_shards(
-            lambda local: _run(
-                with_local(p, local), with_local(indices, local), output_final_state, backend, group
-            ),
-            *({name: named[name] for name in axes}, axes, "x"),
+        return on_local_problem(
+            lambda p, indices: _run(p, indices, output_final_state, backend, group),
+            *(p, indices, _AXES, "x"),
         )
     p = p._replace(x=autocast(p.x), residual=None if p.residual is None else autocast(p.residual))
     widest = p.residual if p.residual is not None and p.residual.dtype == torch.float64 else p.x

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ops_common._linear.pools import NO_GRADIENT, NO_POOL, PoolIndices, check_slots, mark_updated
+from ops_common._linear.pools import NO_GRADIENT, NO_POOL, PoolIndices, check_slots
 from ops_common._modules._problems import Convolution
+from ops_common._runtime.aliasing import mark_updated
 from ops_common._runtime.backends import either_backend, load_backend
 from ops_common._runtime.custom_op import define, define_differentiable, define_update, has_tokens
 from ops_common._runtime.problems import (

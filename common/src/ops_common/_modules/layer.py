@@ -19,7 +19,7 @@ from ops_common._runtime.checks import (
 )
 from ops_common._runtime.distributed import Group, failing_together
 from ops_common._runtime.dtypes import accumulator
-from ops_common._runtime.varlen import check_cu_seqlens
+from ops_common._runtime.varlen import check_cu_seqlens, sequence_count
 
 # Up to this many tokens a row, the recurrent ops are faster than the chunked ones.
 FEW_TOKENS = 16
@@ -69,7 +69,7 @@ class Call(NamedTuple):
     cp_group: Group | None
 
     def sequences(self, x: Tensor) -> int:
-        return x.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+        return sequence_count(x, self.cu_seqlens)
 
     def has_few_tokens(self, x: Tensor) -> bool:
         """Whether this is a decode step, for the recurrent ops."""

@@ -10,6 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ops_common._runtime.plans import opaque
+
+mark_updated = opaque(torch.autograd.graph.increment_version)
+"""A kernel's writes don't count in a tensor's version, which autograd and `EvaCache` read."""
+
 
 def is_expanded(x: Tensor) -> bool:
     """Whether several of its elements are one in memory, so that it cannot be updated in place."""

@@ -10,6 +10,16 @@ from ops_common._runtime.custom_op import define
 from ops_common._runtime.distributed import WHOLE, Shard, failing_together, find_group
 
 
+def sequence_count(rows: Tensor, cu_seqlens: Tensor | None) -> int:
+    """For `rows [B, T, …]`, plain or packed."""
+    return rows.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+
+
+def sequence_lengths(rows: Tensor, cu_seqlens: Tensor | None) -> Any:
+    """For `rows [B, T, …]`: one number for a plain batch, and otherwise `[N]`."""
+    return rows.shape[1] if cu_seqlens is None else cu_seqlens.diff()
+
+
 def check_cu_seqlens(cu_seqlens: Any, batch: int, device: torch.device) -> None:
     """Everything but the values."""
     check_type("cu_seqlens", cu_seqlens, OFFSETS)

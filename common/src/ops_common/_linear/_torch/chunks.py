@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ops_common._linear.problem import state_shape
 from ops_common._linear.split import slot_count
+from ops_common._runtime.varlen import sequence_count
 
 # e^g is zero from here down, even in float64, and a g of −∞ would make NaN of its sums.
 LOWEST_DECAY = -750.0
@@ -196,7 +197,7 @@ def slot_groups(x: Tensor, cu_seqlens: Tensor | None, chunk: int, whole: bool) -
     knows that later groups fit smaller chunks without reading `cu_seqlens`.
     """
     batch, length = x.shape[:2]
-    count = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    count = sequence_count(x, cu_seqlens)
     size = max(batch * length // chunk, _FEW)
     if whole or count <= size:
         yield Slots(length, cu_seqlens, chunk, x.device)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ops_common._linear._torch.chunks import keys_first, token_owners
 from ops_common._linear.chunk import Chunked
-from ops_common._linear.pools import PoolIndices, Requests, sequence_lengths
+from ops_common._linear.pools import PoolIndices, Requests
 from ops_common._linear.problem import inputs
+from ops_common._runtime.varlen import sequence_lengths
 
 # Up to here a loop is less work than one padded chunk.
 _FEW = 8

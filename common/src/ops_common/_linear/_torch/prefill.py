@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 
 from ops_common._linear._torch.chunks import token_owners
-from ops_common._linear.pools import Requests, sequence_lengths
+from ops_common._linear.pools import Requests
 from ops_common._linear.problem import Forward
 from ops_common._runtime.dtypes import accumulator
+from ops_common._runtime.varlen import sequence_lengths
 
 
 def forward_with_pool(call: Forward, forward: Callable[[Forward], None]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ops_common._linear.pools import PoolIndices, Requests
 from ops_common._modules._problems import Convolution
 from ops_common._runtime.dtypes import accumulator, common_type
+from ops_common._runtime.varlen import sequence_lengths
 
 
 class _Padded:
@@ -90,8 +91,7 @@ def convolve(p: Convolution, y: Tensor, final_state: Tensor | None, indices: Poo
         if final_state is not None:
             final_state.copy_(x.states(x.rows, x.starts + x.counts))
         return
-    lengths = p.x.shape[1] if p.cu_seqlens is None else p.cu_seqlens.diff()
-    requests = Requests(len(final_state), indices, lengths)
+    requests = Requests(len(final_state), indices, sequence_lengths(p.x, p.cu_seqlens))
     x = _Padded(p._replace(initial_state=requests.read(final_state)))
     counts = x.counts.expand(p.sequences)
     if indices.state_indices.dim() == 1:

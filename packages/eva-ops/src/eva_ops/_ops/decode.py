@@ -9,8 +9,9 @@ from torch import Tensor
 import eva_ops._configs  # noqa: F401 (it declares the kernels to `override_config`)
 from eva_ops._cache import EvaCache
 from eva_ops._ops.arguments import check_parameter, check_qkv
-from eva_ops._ops.drafts import NO_GRADIENT, allocate_out, mark_changed, score, score_operator
+from eva_ops._ops.drafts import NO_GRADIENT, allocate_out, score, score_operator
 from eva_ops._problems import Decoding
+from ops_common._runtime.aliasing import mark_updated
 from ops_common._runtime.backends import Backend, choose_backend, either_backend, load_backend
 from ops_common._runtime.checks import IDS, OFFSETS, check_shape, check_type, resolve_scale
 from ops_common._runtime.custom_op import define_update
@@ -75,7 +76,7 @@ def _decode(backend: str, *fields: Any) -> Tensor:
     if out.is_cpu:
         _refuse_overrun(p)
     if 0 not in out.shape:
-        mark_changed(positions)
+        mark_updated(positions)
         module.decode(out, p)
     return out
 

@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from eva_ops._problems import UNUSED, Decoding, Drafts, Tree
 from eva_ops._torch.drafts import bad_parents, bad_steps
+from ops_common._runtime.aliasing import mark_updated
 from ops_common._runtime.backends import either_backend, load_backend
 from ops_common._runtime.custom_op import define_update, dense_like
 from ops_common._runtime.dispatch import is_plain
@@ -21,12 +22,6 @@ NO_GRADIENT = "eva_decode has no gradients; train with eva_attention"
 
 _SETTINGS = "float scale, SymInt window, SymInt chunk, SymInt max_len"
 _DRAFTS = [f"draft_{name}" for name in Drafts._fields]
-
-
-@opaque
-def mark_changed(positions: Tensor) -> None:
-    """A kernel's writes don't count in a tensor's version, which `EvaCache._followed` reads."""
-    torch.autograd.graph.increment_version(positions)
 
 
 def capturing(x: Tensor) -> bool:
@@ -122,7 +117,7 @@ def _accept(backend: str, nodes: Tensor, *fields: Any) -> Tensor:
     if nodes.is_cpu:
         _refuse_bad_paths(nodes, p.positions, drafts)
     hold_if_recorded(drafts.scored)
-    mark_changed(p.positions)
+    mark_updated(p.positions)
     module.accept(counts, p, nodes, drafts)
     return counts
 

@@ -11,8 +11,14 @@ from torch import Tensor
 from eva_ops._problems import Aggregation
 from ops_common._runtime.dtypes import accumulator
 
-# Small blocks skip more of the causal triangle and stay in a CPU's cache; a GPU wants few launches.
-_CPU_BLOCK, _GPU_BLOCK = 128, 512
+
+def block_size(x: Tensor) -> int:
+    """The queries to take at a time on `x`'s device.
+
+    Small blocks skip more of the causal triangle and stay in a CPU's cache. A GPU wants few
+    launches.
+    """
+    return 128 if x.is_cpu else 512
 
 
 class _Block:
@@ -68,7 +74,7 @@ class _Block:
 
 def _blocks(a: Aggregation) -> Iterator[_Block]:
     length, earlier = a.q.shape[2], a.earlier or 0
-    size = _CPU_BLOCK if a.q.is_cpu else _GPU_BLOCK
+    size = block_size(a.q)
     if a.doc_bounds is not None:
         for start in range(0, length, size):
             stop = min(start + size, length)

@@ -5,10 +5,9 @@ from torch import Tensor
 
 from eva_ops._problems import Decoding, Pooling
 from eva_ops._torch import pooling
+from eva_ops._torch.attention import block_size
 from ops_common._runtime.dtypes import accumulator
 from ops_common._runtime.sizes import cdiv
-
-_CPU_BLOCK, _GPU_BLOCK = 128, 512
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
@@ -90,7 +89,7 @@ def decode(out: Tensor, p: Decoding) -> None:
         p = p._replace(q=take(p.q, p.order), k=take(p.k, p.order), v=take(p.v, p.order))
 
     summarise(p, start, count)
-    size = _CPU_BLOCK if start.is_cpu else _GPU_BLOCK
+    size = block_size(start)
     for first in range(0, length, size):
         queries = slice(first, min(first + size, length))
         if p.order is None:

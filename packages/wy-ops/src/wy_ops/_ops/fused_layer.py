@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ops_common._linear.pools import NO_POOL, mark_updated
+from ops_common._linear.pools import NO_POOL
 from ops_common._linear.problem import Backward, Forward
+from ops_common._runtime.aliasing import mark_updated
 from ops_common._runtime.backends import load_backend
 from ops_common._runtime.custom_op import define, define_differentiable, define_update
 from ops_common._runtime.dispatch import is_plain

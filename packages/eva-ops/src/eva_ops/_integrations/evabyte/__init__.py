@@ -17,13 +17,12 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from eva_ops._integrations.evabyte import generation, multibyte, training
 from eva_ops._integrations.evabyte.cache import cache_class
 from ops_common._integrations.patch import Change, Method, Patch, wrapped
-from ops_common._runtime.backends import Backend, choose_backend
+from ops_common._runtime.backends import Backend, check_backend
 
 
 def _route_layer(original: Method) -> Method:
@@ -171,7 +170,7 @@ def patch_evabyte(model: nn.Module, backend: Backend = "auto") -> Patch:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    choose_backend(backend, torch.empty(0, dtype=torch.float32))  # refuses an unknown name now
+    check_backend(backend)
     backbones = _classes(model, "EvaByteModel")
     if not backbones:
         raise TypeError(f"model must be or hold an EvaByteModel, got {type(model).__name__}")
