@@ -8,10 +8,11 @@ from opregistry._registry import get, installed, names, spec
 
 
 def _list() -> None:
-    width = max(map(len, names()), default=0)
-    for name in names():
-        for provider, op in installed().offers[name]:
-            print(f"{name:{width}}  {provider}  {op.summary}")
+    offers = [offer for name in names() for offer in installed().offers[name]]
+    name_width = max(map(len, names()), default=0)
+    provider_width = max((len(provider) for provider, _ in offers), default=0)
+    for provider, op in offers:
+        print(f"{op.name:{name_width}}  {provider:{provider_width}}  {op.summary}")
 
 
 def _info(name: str) -> None:
