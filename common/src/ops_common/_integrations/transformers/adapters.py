@@ -1,6 +1,7 @@
-"""Our ops, with the signatures that transformers' layers call. The patch binds the first two.
+"""Our ops, with the signatures that transformers' layers call.
 
-A layer passes on every keyword that its model was given, and most of them are for something else.
+The patch binds `rule` and `backend`. A layer passes on every keyword that its model was given, and
+most of them are for something else.
 """
 
 import importlib

@@ -172,7 +172,7 @@ def chunk_kda(
             which is updated in place and returned. A negative index is padding.
         has_initial_state: `[N]`. Where False, the sequence starts from zero and not from its slot.
         pad_slot_id: an index that counts as negative.
-        checkpoint_every: a multiple of 64. A third result `[B·T // n, HV, K, V]` then holds the
+        checkpoint_every: n, a multiple of 64. A third result `[B·T // n, HV, K, V]` then holds the
             state after each whole n tokens of each sequence.
         out: where to write `o`. With it, a pool or checkpoints, there are no gradients.
         batch_invariant: give each sequence the same bits in any batch, at some cost in speed.

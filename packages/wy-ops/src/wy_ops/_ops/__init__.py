@@ -1,1 +1,1 @@
-"""The public ops, one to a file, with their argument checks and autograd."""
+"""The public ops, with their argument checks, operators and autograd."""
