@@ -30,8 +30,7 @@ def _best_times(result: dict[str, Any]) -> list[str]:
 
 def _worst(errors: dict[str, float], of_output: bool) -> str:
     found = [error for name, error in errors.items() if name.startswith("out") == of_output]
-    # Unlike `max`, a tensor's keeps a NaN.
-    return f"{torch.tensor(found).max():.1e}" if found else ""
+    return f"{measure.worst(found):.1e}" if found else ""
 
 
 def table(report: dict[str, Any]) -> str:
@@ -82,8 +81,7 @@ def main() -> int:
         parser.error(f"--json must be a file in an existing folder, got {args.json}")
     if args.charts and not args.charts.is_dir():
         parser.error(f"--charts must be an existing folder, got {args.charts}")
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+    measure.require_gpu(parser)
 
     rows: dict[str, Any] = {
         row: {"shape": dataclasses.asdict(ROWS[row]), "floor": {}, "results": {}}

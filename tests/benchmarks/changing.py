@@ -78,7 +78,7 @@ def _error(name: str, length: int) -> float:
     reference = Call(functools.partial(call.run, **changes), wide)
     results = measure.step(call, d_outs)
     expected = measure.step(reference, [x.double() for x in d_outs])
-    return float(torch.tensor([relative_error(results[n], x) for n, x in expected.items()]).max())
+    return measure.worst(relative_error(results[n], x) for n, x in expected.items())
 
 
 def warm_up(name: str) -> dict[str, float]:
@@ -198,8 +198,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m tests.benchmarks.changing", description=__doc__)
     add_baseline_option(parser)
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+    measure.require_gpu(parser)
     print(f"{torch.cuda.get_device_name()}\n\n{table(run(args.baseline))}")
 
 

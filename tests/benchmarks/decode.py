@@ -30,19 +30,6 @@ RULES: dict[str, tuple[Callable[[int], Any], dict[str, Any]]] = {
 }
 
 
-def eager_us(step: Callable[[], Any], steps: int = 500) -> float:
-    """Wall time for each of many calls in a row, which at batch 1 is the host's."""
-    rounds = []
-    for _ in range(7):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(steps):
-            step()
-        torch.cuda.synchronize()
-        rounds.append((time.perf_counter() - started) / steps * 1e6)
-    return statistics.median(rounds)
-
-
 def graph_us(step: Callable[[], Any]) -> float:
     return 1e3 * do_bench_cudagraph(step, return_mode="median")
 
@@ -60,11 +47,11 @@ def rule_error(name: str, call: dict[str, Any]) -> float:
     function = opregistry.get(name)
     wide = call | {n: x.double() for n, x in call.items() if is_float(x)}
     expected = function(**wide, backend="torch")
-    return max(map(relative_error, function(**call), expected))
+    return measure.worst(map(relative_error, function(**call), expected))
 
 
 def rule_lines(name: str) -> Iterator[Line]:
-    timers = (1, eager_us, "eager"), (1, graph_us, "graph"), (256, graph_us, "graph")
+    timers = (1, measure.eager_us, "eager"), (1, graph_us, "graph"), (256, graph_us, "graph")
     for batch, timer, how in timers:
         plain = rule_call(name, batch)
         pooled = plain | {"state_indices": torch.randperm(batch, device="cuda")}
@@ -159,7 +146,7 @@ def eva_lines() -> Iterator[Line]:
     x = Eva(1, length := 32768)
     x.fill(100)
     error = x.error((step := x.step(100, 101))(), 0, 101)
-    yield "eva_decode", "batch 1, eager", eager_us(step), None, error
+    yield "eva_decode", "batch 1, eager", measure.eager_us(step), None, error
 
     def prompt(skipped: int) -> Tensor:
         x.cache.reset()
@@ -185,8 +172,7 @@ def eva_lines() -> Iterator[Line]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tests.benchmarks.decode", description=__doc__)
     parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+    measure.require_gpu(parser)
     bandwidth = measure.ceilings()["bytes_per_ms"] / 1e3
     print(f"{torch.cuda.get_device_name()}, copying at {bandwidth / 1e6:.2f} TB/s\n")
     print("| op | case | µs | of copy bandwidth | error |\n" + "| --- " * 5 + "|")

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 import eva_ops
+from tests.benchmarks import measure
 
 CONFIG = {
     "window_size": 2048,
@@ -85,8 +86,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (arguments.folder / "modeling_evabyte.py").is_file():
         parser.error(f"{arguments.folder} has no modeling_evabyte.py")
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+    measure.require_gpu(parser)
     with torch.device("cuda"):
         model = load(arguments.folder, num_hidden_layers=arguments.layers).bfloat16()
     print(f"{torch.cuda.get_device_name()}, {arguments.layers} layers, in bytes per second\n")

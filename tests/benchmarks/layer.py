@@ -7,8 +7,6 @@ import argparse
 import contextlib
 import functools
 import importlib
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +21,6 @@ from tests.benchmarks.qwen import describe_stock
 from tests.benchmarks.rows import Call
 
 WIDTH, TOKENS = 2048, (4, 4096)
-_STEPS = 200
 
 
 def _outside_matmuls(function: Callable[[], Any]) -> list[float]:
@@ -50,25 +47,17 @@ def _training(call: Call, d_out: Tensor) -> dict[str, float]:
 def _decoding(layer: Any, x: Tensor, cache: Any) -> dict[str, float]:
     layer(x[:1, :64], cache_params=cache)
     step = functools.partial(layer, x[:1, :1].clone(), cache_params=cache)
-    times = []
-    for _ in range(5):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(_STEPS):
-            step()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - started) / _STEPS * 1e6)
+    us = measure.eager_us(step, calls=200, rounds=5)
     return {
         "launches in a decode step, besides the projections'": len(_outside_matmuls(step)),
-        "eager decode step, batch 1, µs": statistics.median(times),
+        "eager decode step, batch 1, µs": us,
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tests.benchmarks.layer", description=__doc__)
     parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+    measure.require_gpu(parser)
 
     transformers = importlib.import_module("transformers")
     qwen = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")

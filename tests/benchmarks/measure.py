@@ -1,5 +1,6 @@
-"""One contender on one row, in a process that starts with empty compiler caches."""
+"""Timers, and the time, memory and errors of one contender on one row."""
 
+import argparse
 import contextlib
 import dataclasses
 import fcntl
@@ -7,8 +8,9 @@ import gc
 import itertools
 import math
 import os
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +26,16 @@ _REST_SECONDS = 0.5
 # A check takes up to 12 GB, and the other processes hold about half of an 80 GB card.
 _CHECKS_AT_ONCE = 3
 _TRIES_FOR_MEMORY = 20
+
+
+def require_gpu(parser: argparse.ArgumentParser) -> None:
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+
+
+def worst(errors: Iterable[float]) -> float:
+    """Unlike `max`, this keeps a NaN."""
+    return float(torch.tensor(list(errors)).max())
 
 
 def median(function: Callable[[], Any]) -> float:
@@ -42,6 +54,19 @@ def graphed(function: Callable[[], Any]) -> float:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         function()
     return median(graph.replay)
+
+
+def eager_us(function: Callable[[], Any], calls: int = 500, rounds: int = 7) -> float:
+    """Wall time for each of many calls in a row, which at batch 1 is the host's."""
+    times = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(calls):
+            function()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - started) / calls * 1e6)
+    return statistics.median(times)
 
 
 def ceilings() -> dict[str, float]:

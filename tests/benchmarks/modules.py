@@ -65,15 +65,14 @@ def worst_error(case: Case, function: Callable[..., Any], inputs: list[Tensor]) 
     reference = functools.partial(case.ours, backend="torch")
     wide = case.call(reference, [x.detach().double() for x in inputs])
     expected = measure.step(wide, [d_out.double()])
-    return float(torch.tensor([relative_error(found[n], x) for n, x in expected.items()]).max())
+    return measure.worst(relative_error(found[n], x) for n, x in expected.items())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tests.benchmarks.modules", description=__doc__)
     parser.add_argument("--no-peers", action="store_true", help="leave out fla")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+    measure.require_gpu(parser)
 
     bandwidth = measure.ceilings()["bytes_per_ms"]
     print(f"{torch.cuda.get_device_name()}, copying {bandwidth / 1e9:.2f} TB/s\n")

@@ -64,7 +64,7 @@ def _difference(
     expected = measure.step(_call(row, whole, RANKS), [repeated(x) for x in d_outs])
     own = functools.partial(cp_shard, cp_group=dist.group.WORLD, dim=axis, cp_layout=layout)
     errors = [relative_error(row.checked_part(results[x]), own(expected[x])) for x in names]
-    return float(torch.tensor(errors).max())
+    return measure.worst(errors)
 
 
 def _times(call: Call, d_outs: list[Tensor]) -> list[float]:
@@ -119,8 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m tests.benchmarks.parallel", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     names = parser.parse_args().rows
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+    measure.require_gpu(parser)
     print("Each cell has the plain op's ms, the rank's, and their ratio.\n")
     _print_header("row")
     for name in names:

@@ -43,8 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m tests.benchmarks.prefill", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+    measure.require_gpu(parser)
 
     print(f"{torch.cuda.get_device_name()}\n")
     print("| row | call | ms | of plain | output differs by |\n" + "| --- " * 5 + "|")

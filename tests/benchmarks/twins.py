@@ -46,8 +46,7 @@ def prepare(op: Op, sizes: tuple[int, ...]) -> tuple[Call, list[Tensor]]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tests.benchmarks.twins", description=__doc__)
     parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+    measure.require_gpu(parser)
     print(f"| op | type | {', '.join(SIZES)} | forward, ms | with backward, ms | difference |")
     print("| --- " * 6 + "|")
     for name, dtype, sizes in CASES:
@@ -57,9 +56,9 @@ def main() -> None:
             with context():
                 results.append(measure.step(call, d_outs))
                 times.append([measure.graphed(part) for part in measure.parts(call, d_outs)])
-        errors = torch.tensor([relative_error(x, results[0][n]) for n, x in results[1].items()])
+        error = measure.worst(relative_error(x, results[0][n]) for n, x in results[1].items())
         cells = " | ".join(f"{old:.2f} → {new:.2f}" for old, new in zip(*times, strict=True))
-        print(f"| {name} | {dtype} | {sizes} | {cells} | {errors.max():.1e} |", flush=True)
+        print(f"| {name} | {dtype} | {sizes} | {cells} | {error:.1e} |", flush=True)
 
 
 if __name__ == "__main__":

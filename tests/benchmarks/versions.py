@@ -45,11 +45,11 @@ def prepare(name: str) -> dict[str, Any]:
     call, d_outs = _call(ROWS[name])
     _parts.extend(measure.parts(call, d_outs))
     results = measure.step(call, d_outs)
-    errors = torch.tensor(list(measure.errors(ROWS[name], results, call.leaves, d_outs).values()))
+    error = measure.worst(measure.errors(ROWS[name], results, call.leaves, d_outs).values())
     checked = [ROWS[name].checked_part(x).contiguous().view(torch.uint8) for x in results.values()]
     checksum = zlib.crc32(b"".join(x.cpu().numpy().tobytes() for x in checked))
     del results
-    figures = {"error": float(errors.max()), "peak": measure.peak_mib(call, d_outs)}
+    figures = {"error": error, "peak": measure.peak_mib(call, d_outs)}
     return figures | {"checksum": checksum, "triton": triton.__version__}
 
 
@@ -73,8 +73,7 @@ def main() -> None:
     parser.add_argument("versions", nargs="+", type=_version, metavar="NAME[=FOLDERS]", help=help)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a GPU, and PyTorch finds none")
+    measure.require_gpu(parser)
 
     def compile_share(paths: list[Path], names: list[str]) -> None:
         with schedule.start_worker(paths) as process:

@@ -152,7 +152,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=16, choices=range(4, 33, 4))
     parser.add_argument("--repeats", type=int, default=3, help="thrice as many for a first token")
     parser.add_argument("--compile", action="store_true", help="use torch.compile, as vLLM does")
-    parser.add_argument("--hold", action="store_true", help="after 'ready', wait for a line")
+    hold = "start the engines, then wait for a line on stdin, so that other GPU work can end first"
+    parser.add_argument("--hold", action="store_true", help=hold)
     options = parser.parse_args()
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context) as stock, ProcessPoolExecutor(1, context) as ours:
