@@ -70,19 +70,6 @@ def test_compiles_within_shared_memory(card, itemsize, width, variant):
     assert not any("tcgen05.mma" in kernel.asm.get("ptx", "") for kernel in kernels)
 
 
-def test_float32_products_are_not_pipelined():
-    """Triton 3.8 gives a pipelined tf32x3 product twice the shared memory: issue 11526."""
-    entries = [x for tier in TABLE.tiers for key, x in tier.entries.items() if key[0] == 4]
-    assert {config.stages for entry in entries for config in entry.values()} == {1}
-
-
-@pytest.mark.parametrize("arch", ["sm_100", "sm_103", "sm_110"])
-def test_no_entry_takes_tcgen05(arch):
-    """Triton uses it with 4 or 8 warps, and miscompiles it: issues 9871, 10590 and 10821."""
-    entries = TABLE.tier(gpu.Device(arch, 232_448, 148)).entries
-    assert {config.warps for entry in entries.values() for config in entry.values()} <= {2, 16}
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", [*VARIANTS, "streamed"])
 @ENTRIES

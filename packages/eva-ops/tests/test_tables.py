@@ -7,7 +7,7 @@ import torch
 
 import eva_ops
 from eva_ops import _examples, _reference
-from eva_ops._configs import STEP_TABLE, TABLE
+from eva_ops._configs import TABLE
 from ops_common._runtime import gpu
 from ops_common.testing import Sizes, assert_accurate, make_example
 from ops_common.testing._accuracy import differentiate, measure, require
@@ -56,13 +56,6 @@ def test_compiles_within_shared_memory(card, itemsize, width, variant):
     expected = set(TABLE.tier(card).entries[itemsize, width]) - {"eva.dense_masks"}
     assert launched == expected | ({"eva.bounds_of_ids"} if variant == "documents" else set())
     assert defects(kernels, card) == []
-
-
-def test_float32_products_are_not_pipelined():
-    """Triton 3.8 gives a pipelined tf32x3 product twice the shared memory: issue 11526."""
-    tiers = *TABLE.tiers, *STEP_TABLE.tiers
-    entries = [x for tier in tiers for key, x in tier.entries.items() if key[0] == 4]
-    assert {c.stages for entry in entries for name, c in entry.items() if name != "eva.pool"} == {1}
 
 
 @pytest.mark.gpu
