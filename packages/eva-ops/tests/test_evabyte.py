@@ -4,6 +4,8 @@ import copy
 import importlib
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 from types import SimpleNamespace
 
 import pytest
@@ -121,13 +123,22 @@ from .multibyte_decoding_evabyte import MultiByteDecodingMixin
 
 USE_TRITON_IMPL = True
 
+class EvaByteDecoderLayer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.self_attn = (eva if USE_TRITON_IMPL else eva_pt_ref).EvaAttention()
+
+    def forward(self, hidden_states, **options):
+        out, _, cache = self.self_attn(hidden_states, **options)
+        return out.repeat(1, 1, 3), cache
+
 class EvaByteModel(torch.nn.Module):
     _prepare_eva_generation_attn_mask_triton = stock_kernel
 
     def __init__(self):
         super().__init__()
         self.config = types.SimpleNamespace(use_cache=True)
-        self.layer = (eva if USE_TRITON_IMPL else eva_pt_ref).EvaAttention()
+        self.layer = EvaByteDecoderLayer()
 
     def forward(self, input_ids, attention_mask, position_ids=None, past_key_values=None,
                 use_cache=None, multibyte_decoding=None):
@@ -139,11 +150,11 @@ class EvaByteModel(torch.nn.Module):
             if not multibyte_decoding:
                 mask = self._prepare_eva_generation_attn_mask_triton(mask, x, True, cache)
             cos = position_ids[:, None, :, None].to(x).cos()
-        out, _, self.cache = self.layer(
+        out, self.cache = self.layer(
             x, attention_mask=mask, position_ids=position_ids, past_key_value=cache,
             use_cache=use_cache, cos=cos, sin=None, multibyte_decoding=multibyte_decoding,
         )
-        return out[:, None]
+        return out[:, None, :, :16]
 
 class EvaByteForCausalLM(torch.nn.Module, MultiByteDecodingMixin):
     def __init__(self):
@@ -154,6 +165,16 @@ class EvaByteForCausalLM(torch.nn.Module, MultiByteDecodingMixin):
 
     def forward(self, x, mask=None, use_cache=False, **options):
         return self.model(x, mask, use_cache=use_cache, **options)
+
+    @torch.no_grad()
+    def generate(self, x, prompt, after_step=lambda: None):
+        "It takes the rest of `x` a token at a time."
+        outputs = [self(x[:, :prompt], use_cache=True)]
+        cache = self.model.cache
+        for token in x[:, prompt:].split(1, 1):
+            outputs.append(self(token, use_cache=True, past_key_values=cache))
+            after_step()
+        return torch.cat(outputs, 2), cache
 
     def prepare_inputs_for_generation(self, input_ids, **inputs):
         return inputs
@@ -222,7 +243,7 @@ def snapshot(code):
 
 
 def operands(model, x):
-    layer = model.model.layer
+    layer = model.model.layer.self_attn
     return [t.double() for t in (*x[:, None].chunk(3, 3), layer.adaptive_mu_k, layer.adaptive_phi)]
 
 
@@ -344,6 +365,41 @@ def test_the_models_own_cache_is_taken_over_and_can_be_copied_and_reordered(code
     assert_close([out], [solo(model, rows.flip(0))[:, :, 13:]])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_generation_replays_all_but_two_steps_of_each_window(model, x, calls, mode):
+    with patch_evabyte(model.eval()), mode():
+        out, cache = model.generate(x, 3)
+        assert len(calls) == 1 + 3 * 2
+        assert_close([out], [solo(model, x)])
+        assert pickle.loads(pickle.dumps(cache)).get_seq_length() == 20
+        reserved = torch.cuda.memory_reserved()
+        for _ in range(20):
+            assert torch.equal(model.generate(x, 3)[0], out)
+        assert torch.cuda.memory_reserved() == reserved
+        model.multi_byte_generate(torch.arange(8, device="cuda")[None], max_length=24)
+    ids, scored = model.runs[0]
+    assert_close([scored], [solo(model, model.table[ids])])
+
+
+@pytest.mark.parametrize("reason", ["option", "hook", "replaced forward", "other thread"])
+def test_generation_stays_eager_where_a_graph_would_be_wrong(model, x, calls, reason):
+    attention, started, finish = model.eval().model.layer.self_attn, Event(), Event()
+    with patch_evabyte(model, cuda_graphs=reason != "option"), ThreadPoolExecutor() as pool:
+        if reason == "hook":
+            attention.register_forward_hook(lambda *args: None)
+        elif reason == "replaced forward":
+            attention.forward = attention.forward
+        elif reason == "other thread":
+            pool.submit(model.generate, x[:, :4], 3, lambda: started.set() or finish.wait(60))
+            assert started.wait(60)
+            calls.clear()
+        out, _ = model.generate(x, 3)
+        finish.set()
+    assert len(calls) == 18
+    assert_close([out], [solo(model, x)])
+
+
 @torch.no_grad()
 def test_multi_byte_generation_scores_trees(model, calls, backend, device):
     prompt = torch.arange(8, device=device)[None]
@@ -445,7 +501,7 @@ def test_bad_arguments(code, model):
     before = snapshot(code)
     with pytest.raises(TypeError, match=r"torch\.nn\.Module, got str"):
         patch_evabyte("evabyte/EvaByte")
-    with pytest.raises(TypeError, match="EvaByteModel, got EvaAttention"):
+    with pytest.raises(TypeError, match="EvaByteModel, got EvaByteDecoderLayer"):
         patch_evabyte(model.model.layer)
     with pytest.raises(ValueError, match=r"backend.*'cuda'"):
         patch_evabyte(model, backend="cuda")
@@ -468,6 +524,7 @@ def test_bad_arguments(code, model):
         "multibyte.MultiByteDecodingMixin.multi_byte_pred_update_cache",
         "multibyte.MultiByteDecodingMixin.multi_byte_generate",
         "modeling.USE_TRITON_IMPL",
+        "modeling.EvaByteDecoderLayer",
         "modeling.MultiByteDecodingMixin",
         "modeling.EvaByteModel._prepare_eva_generation_attn_mask_triton",
     ],

@@ -6,6 +6,7 @@ The model keeps its own projections, rotary embedding and generation loops.
 | `training`   | calls without a cache                             |
 | `generation` | calls with one                                    |
 | `multibyte`  | the draft trees of `multi_byte_generate`          |
+| `graphs`     | CUDA graphs of the layers' steps                  |
 | `cache`      | the model's cache, made of `EvaCache`s            |
 """
 
@@ -19,7 +20,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from eva_ops._integrations.evabyte import generation, multibyte, training
+from eva_ops._integrations.evabyte import generation, graphs, multibyte, training
 from eva_ops._integrations.evabyte.cache import cache_class
 from ops_common._integrations.patch import Change, Method, Patch, wrapped
 from ops_common._runtime.backends import Backend, check_backend
@@ -102,7 +103,9 @@ def _home(owner: type) -> ModuleType:
     return sys.modules[owner.__module__]
 
 
-def _changes(backbone: type, instances: list[nn.Module], backend: Backend) -> Iterator[Change]:
+def _changes(
+    backbone: type, instances: list[nn.Module], backend: Backend, cuda_graphs: bool
+) -> Iterator[Change]:
     modeling = _home(backbone)
     layers = _classes(nn.ModuleList(instances), "EvaAttention")
     if not layers:
@@ -132,10 +135,13 @@ def _changes(backbone: type, instances: list[nn.Module], backend: Backend) -> It
     ]:
         yield _replace(mixin, name, method)
     causal_lm = _require(modeling, "EvaByteForCausalLM")
+    yield causal_lm, "_eva_ops_graphs", cuda_graphs
     for owner, name, wrap in [
+        (_require(modeling, "EvaByteDecoderLayer"), "forward", graphs.replayed),
+        (causal_lm, "generate", graphs.with_graphs),
         (backbone, "forward", _read_positions),
         (causal_lm, "prepare_inputs_for_generation", generation.guard_prompts),
-        (mixin, "multi_byte_generate", multibyte.row_by_row),
+        (mixin, "multi_byte_generate", lambda loop: graphs.with_graphs(multibyte.row_by_row(loop))),
         (_home(mixin), "generate_candidates", multibyte.guard_candidates),
     ]:
         yield owner, name, wrapped(_require(owner, name), wrap)
@@ -154,7 +160,9 @@ def _changes(backbone: type, instances: list[nn.Module], backend: Backend) -> It
             yield layer, "forward", _require(attention, "forward")
 
 
-def patch_evabyte(model: nn.Module, backend: Backend = "auto") -> Patch:
+def patch_evabyte(
+    model: nn.Module, backend: Backend = "auto", *, cuda_graphs: bool = True
+) -> Patch:
     """Make a loaded EvaByte model use these kernels, for training, prompts and generation.
 
     It changes the model's code and not its weights, so it holds for every model that was loaded
@@ -164,6 +172,7 @@ def patch_evabyte(model: nn.Module, backend: Backend = "auto") -> Patch:
     Args:
         model: an EvaByte model, or any module that holds one, such as a PEFT or DDP wrapper.
         backend: `"auto"` is Triton on a GPU and PyTorch elsewhere.
+        cuda_graphs: whether the generation loops replay each layer's step as a CUDA graph.
 
     Returns:
         A handle. Its `undo()` takes the patch back, and so does the end of a `with` block.
@@ -174,4 +183,5 @@ def patch_evabyte(model: nn.Module, backend: Backend = "auto") -> Patch:
     backbones = _classes(model, "EvaByteModel")
     if not backbones:
         raise TypeError(f"model must be or hold an EvaByteModel, got {type(model).__name__}")
-    return Patch([change for found in backbones.items() for change in _changes(*found, backend)])
+    changes = [_changes(*found, backend, cuda_graphs) for found in backbones.items()]
+    return Patch([change for each in changes for change in each])

@@ -9,6 +9,11 @@ from eva_ops._cache import EvaCache
 from ops_common._runtime.sizes import cdiv
 
 
+def _max_len(tokens: int, window: int) -> int:
+    """A cache drops its last window's summaries, so that window is never used."""
+    return cdiv(tokens, window) * window + 1
+
+
 class ModelCache:
     """It is mixed into the model's own cache class, so that transformers takes it for one."""
 
@@ -46,19 +51,24 @@ class ModelCache:
 
     def with_space(self, layer: Any, v: Tensor, tokens: int) -> EvaCache:
         """The layer's cache, which grows a window at a time since nothing bounds a generation."""
-        index, window = layer.layer_idx, layer.window_size
-        # A cache drops its last window's summaries, so that window is never used.
-        max_len = cdiv(self.get_seq_length(index) + tokens, window) * window + 1
-        old = self.eva_caches.get(index)
-        if old is not None and old.max_len >= max_len:
-            return old
-        if old is None:
-            sizes = {"window_size": window, "chunk_size": layer.chunk_size, "max_len": max_len}
-            new = EvaCache(len(v), v.shape[1], v.shape[3], dtype=v.dtype, device=v.device, **sizes)
-        else:
-            new = old._lengthened(max_len)
-        self.eva_caches[index] = new
-        return new
+        if layer.layer_idx not in self.eva_caches:
+            self.eva_caches[layer.layer_idx] = EvaCache(
+                *(len(v), v.shape[1], v.shape[3]),
+                window_size=layer.window_size,
+                chunk_size=layer.chunk_size,
+                max_len=_max_len(tokens, layer.window_size),
+                dtype=v.dtype,
+                device=v.device,
+            )
+        return self.lengthened(layer.layer_idx, tokens)
+
+    def lengthened(self, index: int, tokens: int) -> EvaCache:
+        cache = self.eva_caches[index]
+        if cache.max_len < (
+            needed := _max_len(self.get_seq_length(index) + tokens, cache.window_size)
+        ):
+            cache = self.eva_caches[index] = cache._lengthened(needed)
+        return cache
 
     def advance(self, index: int, tokens: int) -> None:
         self.lengths[index] = self.get_seq_length(index) + tokens
