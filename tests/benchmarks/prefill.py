@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -49,11 +50,23 @@ def main() -> None:
     print("| row | call | ms | of plain | output differs by |\n" + "| --- " * 5 + "|")
     for name in args.rows:
         variants = calls(*ROWS[name], "cuda")
-        expected, times = variants["plain"]()[0], []
-        for variant, call in variants.items():
-            difference = relative_error(call()[0], expected)
-            times.append(ms := min(measure.medians(call)))
-            cells = name, variant, f"{ms:.3f}", f"{ms / times[0]:.3f}", f"{difference:.1e}"
+        expected = variants["plain"]()[0]
+        errors = {
+            variant: relative_error(call()[0], expected) for variant, call in variants.items()
+        }
+        # The calls take turns, since the card's clock drifts by more than a pool costs.
+        rounds = [{x: measure.median(call) for x, call in variants.items()} for _ in range(3)]
+        times = {
+            variant: statistics.median(each[variant] for each in rounds) for variant in variants
+        }
+        for variant, ms in times.items():
+            cells = (
+                name,
+                variant,
+                f"{ms:.3f}",
+                f"{ms / times['plain']:.3f}",
+                f"{errors[variant]:.1e}",
+            )
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -437,5 +437,5 @@ def test_it_all_compiles_for_every_card(card, name):
     batch = Batch(Op(name, "triton", "cpu", torch.bfloat16), (70, 3, 9), key=size, value=size)
     with compiling_for(card) as kernels:
         batch.op.call(**everything(batch))
-    assert "_prefill_split_states" in [kernel.name for kernel in kernels]
+    assert {"_chain", "_prefill_finish"} <= {kernel.name for kernel in kernels}
     assert defects(kernels, card) == []

@@ -1,6 +1,7 @@
 """Everything that differs between Triton 3.6, 3.7, 3.8 and 3.9: Gluon's names and the C launcher.
 
-To support another release, extend this module, `SUPPORTED` and the bound in `pyproject.toml`.
+To support another release, extend this module with its `SUPPORTED`, the bound in
+`common/pyproject.toml`, and `SUPPORTED` in `noxfile.py`.
 """
 
 import inspect

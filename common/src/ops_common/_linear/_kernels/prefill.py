@@ -6,7 +6,7 @@ after the scan overwrites their outputs.
 
 The segments of a split sequence run at the same time, so the last one may finish before the first
 has read the pool. It therefore leaves the final state in `h_split`, over the state that it started
-from, and a third launch moves that to the pool.
+from, and the launch after the scan moves that to the pool too.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from ops_common._kernels.launcher import launch
 from ops_common._kernels.tile import Value
 from ops_common._linear._kernels.chunks import Chunks
 from ops_common._linear._kernels.pools import Requests, open_request, requests_operand, resumes
-from ops_common._linear._kernels.segments import SIZES, Packing, SplitPoints, segment_at
+from ops_common._linear._kernels.segments import SIZES, SplitPoints, segment_at
 from ops_common._linear._kernels.state_io import (
     far_apart,
     load_state,
@@ -30,10 +30,12 @@ from ops_common._linear._kernels.state_io import (
 )
 from ops_common._linear.pools import NO_POOL
 from ops_common._linear.problem import Forward
-from ops_common._runtime.sizes import block_width, cdiv
+from ops_common._runtime.sizes import block_width
 
 _BLOCK = tl.constexpr(256)
-_STRIPES, _ROWS = 32, 16
+_ROWS = tl.constexpr(16)
+_STRIPES = 32
+_MOVING = "h_split", "pool", "packing", "span", "max_unsplit", "splits", "heads", "CHUNK", "V", "K"
 
 
 class PrefillTables(NamedTuple):
@@ -138,8 +140,8 @@ def _fill(x: tl.tensor, first: tl.tensor, end: tl.tensor, size: tl.tensor, value
         tl.store(x + index, value, index < count)
 
 
-@triton.jit(do_not_specialize=["length", "sequences", "count"])
-def _prefill_fill(
+@triton.jit
+def _fill_idle(
     out: tl.tensor,
     checkpoints: Value,
     cu_seqlens: Value,
@@ -169,30 +171,56 @@ def _prefill_fill(
             _fill(checkpoints, first, end, state_size, filler)
 
 
-@triton.jit(do_not_specialize=SIZES)
-def _prefill_split_states(
-    h_split: Value,
-    pool: Value,
-    pool_slots: tl.tensor,
-    packing: Packing,
+@triton.jit(do_not_specialize=[*SIZES, "count"])
+def _prefill_finish(
+    out: tl.tensor,
+    checkpoints: Value,
+    cu_seqlens: Value,
+    pool_slots: Value,
+    fillers: Value,
+    first_checkpoints: Value,
     length: tl.tensor,
     sequences: tl.tensor,
-    span: tl.tensor,
-    max_unsplit: tl.tensor,
-    splits: tl.tensor,
-    heads: tl.tensor,
+    count: tl.tensor,
+    token_size: tl.tensor,
+    state_size: tl.tensor,
+    h_split: Value,
+    pool: Value,
+    packing: Value,
+    span: Value,
+    max_unsplit: Value,
+    splits: Value,
+    heads: Value,
     CHUNK: tl.constexpr,
-    ROWS: tl.constexpr,
+    V: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    """Move the final states of split sequences to the pool."""
-    index, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    segment = segment_at(index, packing, length, sequences, span, max_unsplit, splits, CHUNK)
-    slot = tl.load(pool_slots + 2 * segment.sequence + 1)
-    if segment.exists & (segment.later == 0) & (slot >= 0):
-        row = ROWS * tl.program_id(1)
-        state = load_state(h_split, segment.start_point, head, row, ROWS, K)
-        store_state(far_apart(pool), slot, head, row, state)
+    """The first programs fill. With `h_split`, more move split sequences' states to the pool."""
+    later = tl.program_id(0) - sequences - 1
+    if later < 0:
+        _fill_idle(
+            out,
+            checkpoints,
+            cu_seqlens,
+            pool_slots,
+            fillers,
+            first_checkpoints,
+            length,
+            sequences,
+            count,
+            token_size,
+            state_size,
+        )
+    elif h_split is not None:
+        head = later % heads
+        segment = segment_at(
+            later // heads, packing, length, sequences, span, max_unsplit, splits, CHUNK
+        )
+        slot = tl.load(pool_slots + 2 * segment.sequence + 1)
+        if segment.exists & (segment.later == 0) & (slot >= 0):
+            for row in range(tl.program_id(1) * _ROWS, V, tl.num_programs(1) * _ROWS):
+                state = load_state(h_split, segment.start_point, head, row, _ROWS, K)
+                store_state(far_apart(pool), slot, head, row, state)
 
 
 class PrefillKernels:
@@ -237,24 +265,23 @@ class PrefillKernels:
         """`out [B, T, H, …]` is dense. `splits` is None if no length would be split."""
         p, checkpoints = self._call.p, self._call.checkpoints
         heads, key, value = p.v.shape[2], p.k.shape[3], p.v.shape[3]
+        programs = self._shared["sequences"] + 1
+        moved: dict[str, Any] = dict.fromkeys(_MOVING)
+        if splits is not None and self.scan.pool_slots is not None:
+            programs += splits.first_pass_segments * heads
+            moved = splits.arguments(heads) | {
+                "h_split": state_operand(self._call.saved.h_split),
+                "pool": state_operand(values_first(p.initial_state, p.state_v_first)),
+                "V": int(value),
+                "K": block_width(key),
+            }
         launch(
-            _prefill_fill,
-            (self._shared["sequences"] + 1, _STRIPES),
+            _prefill_finish,
+            (programs, _STRIPES),
             out,
             checkpoints and checkpoints.states,
             count=0 if checkpoints is None else checkpoints.states.shape[0],
             token_size=heads * out.shape[3],
             state_size=heads * key * value,
-            **self._shared,
+            **self._shared | moved,
         )
-        if splits is not None and self.scan.pool_slots is not None:
-            launch(
-                _prefill_split_states,
-                (splits.first_pass_segments * heads, cdiv(value, _ROWS)),
-                state_operand(self._call.saved.h_split),
-                state_operand(values_first(p.initial_state, p.state_v_first)),
-                self.scan.pool_slots,
-                **splits.arguments(heads),
-                ROWS=_ROWS,
-                K=block_width(key),
-            )

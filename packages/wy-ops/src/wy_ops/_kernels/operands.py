@@ -59,6 +59,7 @@ class Scratch:
         self._p, self._saved, self._parts = p, saved, parts
         self._items = whole // parts, heads
         self._terms: Tensor | None = None
+        self._by_run: tuple[Tensor, Tensor] | None = None
         self.d_states = saved.matrices.new_empty(*self._items, *saved.h_split.shape[2:])
         """H, the gradient of the outgoing state, as `[V, K]`."""
         self.partials = None if p.A_log is None else saved.vectors.new_empty(whole, heads, 2)
@@ -79,6 +80,13 @@ class Scratch:
         """A float32 buffer for dV, which float16 inputs need."""
         batch, *sizes = self._p.v.shape
         return by_head(self.d_states.new_empty(batch // self._parts, *sizes))[0]
+
+    def by_run(self, dq: Tensor, runs: int) -> tuple[Tensor, Tensor]:
+        """dq and dk, with a head for each run of programs that adds to one."""
+        if self._by_run is None:
+            shape = dq.shape[0], runs, *dq.shape[2:]
+            self._by_run = dq.new_empty(shape), dq.new_empty(shape)
+        return self._by_run
 
     def terms(self, parts: int = 1) -> Tensor:
         """See `gates`, which sums each head's `parts`."""

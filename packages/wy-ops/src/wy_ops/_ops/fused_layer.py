@@ -39,16 +39,16 @@ def _on_device(p: Mixer) -> Mixer:
     return p._replace(cu_seqlens=for_kernels(p.cu_seqlens, p.qkv.shape[1], p.qkv.device))
 
 
-def _allocate(p: Mixer) -> list[Tensor]:
+def _allocate(p: Mixer, training: bool) -> list[Tensor]:
     """The rule's output, and its `Saved`. Only the sizes of `qkv`'s views are read."""
-    saved = Saved.allocate(p.rule(p.qkv), training=True, sharded=False)
+    saved = Saved.allocate(p.rule(p.qkv), training=training, sharded=False)
     return [p.qkv.new_empty(p.out_shape), *(x for x in saved if x is not None)]
 
 
 @planned
-def _forward(*args: Any) -> list[Tensor]:
+def _forward(training: bool, *args: Any) -> list[Tensor]:
     p = Mixer(*args)
-    out, *saved = outputs = _allocate(p)
+    out, *saved = outputs = _allocate(p, training)
     _kernels("wy_ops", p).forward(Forward(p.rule(_convolved(p)), Saved(*saved), None, out, None))
     return outputs
 
@@ -99,8 +99,8 @@ def _gradients(ctx: Any, d_out: Tensor) -> Any:
 _conv_rule = define_differentiable(
     "wy_conv_rule",
     schema(Mixer),
-    lambda _, training, *p: _forward(*_on_device(Mixer(*p)))[: None if training else 1],
-    lambda _, training, *p: _allocate(Mixer(*p))[: None if training else 1],
+    lambda _, training, *p: _forward(training, *_on_device(Mixer(*p)))[: None if training else 1],
+    lambda _, training, *p: _allocate(Mixer(*p), training)[: None if training else 1],
     _save,
     _gradients,
 )

@@ -1,1 +1,1 @@
-"""What the Gluon kernels of both delta rules share."""
+"""What the Gluon kernels of the delta rules share."""

@@ -1,4 +1,4 @@
-"""`segments._chain` for 16-bit inputs with keys of up to 128.
+"""`segments._chain` for bfloat16 inputs with K from 65 to 128.
 
 Its steps are bound by latency. So the state stays in registers, and the next M is loaded during a
 step. Three bfloat16 products keep 16 bits of each factor.

@@ -10,9 +10,9 @@ from ops_common._kernels.releases import reinterpret, thread_barrier
 from ops_common._kernels.tile import Value, to_float32
 from ops_common._linear._kernels.hopper.mma_tile import MMA_TILE, ROW, constant
 
-# A mild chunk sums a "logit" decay in float16, with one product where `split` takes two. g is at
-# most 0.61, so that moves no factor by more than 2e-4. It is divided by this, which keeps a weak
-# decay out of the subnormals, and the weights are multiplied by it.
+# A "logit" decay is summed in float16, with one product where `split` takes two. |g| is at most
+# 0.61, so that moves no factor by more than 2e-4. It is divided by this, which keeps a weak decay
+# out of the subnormals, and the weights are multiplied by it.
 UNIT = gl.constexpr(2.0**-8)
 
 

@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from dplr_ops._kernels.decay import grad_decay, split
 from dplr_ops._kernels.hopper import steps
 from dplr_ops._kernels.hopper.by_channel import add_sums, log_decay, send, wide
+from dplr_ops._kernels.hopper.decay import UNIT
 from dplr_ops._kernels.operands import Factors
 from ops_common._kernels.hopper import (
     ROWS,
@@ -112,8 +113,8 @@ def _decay(x: Step, DECAY: gl.constexpr) -> Value:
 def _exponents(x: Step, weights: Value, DECAY: gl.constexpr) -> Value:
     """G − m in base 2, and g as it was summed, with the factor that takes it to base 2."""
     g = _decay(x, DECAY)[1]
-    # `decay.UNIT` says why a "logit" decay is scaled, and summed in float16.
-    SCALE: gl.constexpr = 256.0 if DECAY == "logit" else 1.0
+    # `UNIT` says why a "logit" decay is scaled, and summed in float16.
+    SCALE: gl.constexpr = 1 / UNIT if DECAY == "logit" else 1.0
     if DECAY == "logit":
         g, weights = (
             (g * SCALE).to(gl.float16),

@@ -250,8 +250,7 @@ def gradients(x: Operands, reverse: Scan, grads: DeltaRule, scratch: Scratch) ->
     run = blocks * max(n for n in range(1, _LONGEST_RUN // blocks + 1) if group % n == 0)
     dq, dk = grads.q, grads.k
     if summed := run < group * blocks:
-        shape = dq.shape[0], x.heads * blocks // run, *dq.shape[2:]
-        dq, dk = dq.new_empty(shape), dk.new_empty(shape)
+        dq, dk = scratch.by_run(dq, x.heads * blocks // run)
     programs, terms = x.segments(reverse) * x.heads * blocks, scratch.terms(blocks)
     tiles = {
         "q": x.q,

@@ -12,8 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ops_common._kernels.hopper import (
     ROWS,
-    TILE,
     Pipeline,
+    allocate_tiles,
     make_barriers,
     producer_acquire,
     slot_and_phase,
@@ -54,11 +54,6 @@ class Stages(NamedTuple):
     q: Value
     scores: Value
     k_written: Value
-
-
-@gluon.jit
-def _slots(like: Value, COUNT: gl.constexpr, COLUMNS: gl.constexpr) -> Value:
-    return gl.allocate_shared_memory(like.dtype, [COUNT, CHUNK, COLUMNS], TILE)
 
 
 @gluon.jit
@@ -116,7 +111,10 @@ def _consume(
         whole.height,
         whole.identity_row + HALF * ROWS,
     )
-    staging = _slots(pipeline.slots.k, 1, CHUNK).index(0), _slots(pipeline.slots.k, 1, K).index(0)
+    staging = (
+        allocate_tiles(pipeline.slots.k.dtype, 1, CHUNK, CHUNK).index(0),
+        allocate_tiles(pipeline.slots.k.dtype, 1, CHUNK, K).index(0),
+    )
     if ~idle:
         state = gl.where(
             skipped, 0.0, first_state(state_io, segment, block, K, FIRST_PASS, REVERSE)
@@ -186,13 +184,13 @@ def _wy_scan(
 
     sources, outputs = (q, k, k_written, values, matrices, vector_rows), (out, states, updates)
     slots = Stages(
-        _slots(k, STAGES, K),
-        _slots(k, 2 * STAGES, ROWS),
-        _slots(k, STAGES, CHUNK),
+        allocate_tiles(k.dtype, STAGES, CHUNK, K),
+        allocate_tiles(k.dtype, 2 * STAGES, CHUNK, ROWS),
+        allocate_tiles(k.dtype, STAGES, CHUNK, CHUNK),
         allocate_vectors(STAGES),
-        _slots(k, STAGES, K) if READS else None,
-        _slots(k, STAGES, CHUNK) if READS else None,
-        None if k_written is None else _slots(k, STAGES, K),
+        allocate_tiles(k.dtype, STAGES, CHUNK, K) if READS else None,
+        allocate_tiles(k.dtype, STAGES, CHUNK, CHUNK) if READS else None,
+        None if k_written is None else allocate_tiles(k.dtype, STAGES, CHUNK, K),
     )
     pipeline = Pipeline(slots, make_barriers(STAGES, 1), make_barriers(STAGES, 2))
     place = segment, block, count, idle, count < chunks

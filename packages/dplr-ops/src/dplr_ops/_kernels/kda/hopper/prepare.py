@@ -1,8 +1,8 @@
 """The plain `prepare` for unit keys. One warpgroup takes a chunk, 64 channels at a time.
 
 The levels within 16 tokens stay in each warp's registers, and the two above share their right
-operands through shared memory. g is
-rounded to float16 once, which moves no factor by more than 2e-4.
+operands through shared memory. g is rounded to float16 once, which moves no factor by more than
+2e-4.
 """
 
 import triton.language as tl
