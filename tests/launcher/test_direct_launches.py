@@ -20,6 +20,7 @@ from ops_common.testing._op import Op, unplanned
 
 pytestmark = pytest.mark.offline
 
+KDA_TWINS = {"_kda_prepare", "_wy_scan", "_chain", "_kda_gradients"}
 GATED_TWINS = {"_wy_forward", "_wy_scan", "_wy_backward"}
 DPLR_TWINS = {
     "_dplr_prepare",
@@ -80,9 +81,11 @@ def every_release(*case):
 @pytest.mark.parametrize(
     ("name", "size", "packed", "twins"),
     [
-        every_release("chunk_gated_delta_rule", 128, True, GATED_TWINS),
+        every_release(
+            "chunk_gated_delta_rule", 128, True, GATED_TWINS | {"_wy_inverses", "_chain"}
+        ),
         every_release("chunk_rwkv7", 64, True, DPLR_TWINS),
-        every_release("chunk_kda", 128, True, {"_kda_prepare", "_wy_scan", "_kda_gradients"}),
+        every_release("chunk_kda", 128, True, KDA_TWINS),
         every_release("eva_attention", 128, True, EVA_TWINS),
         every_release("fused_recurrent_gated_delta_rule", 128, False, set()),
         ("chunk_gated_delta_rule", 128, False, GATED_TWINS),

@@ -43,7 +43,7 @@ _HOPPER = {
     (2, 64): _entry(
         Config(128, 64, 4, 3, gluon=True),
         Config(128, 64, 8, 3, registers=128),
-        Config(64, 64, 4, 4),
+        Config(64, 64, 4, 4, gluon=True),
         descriptors=True,
     ),
     (2, 128): _entry(

@@ -30,12 +30,12 @@ from ops_common._linear._kernels.state_io import (
 )
 from ops_common._linear.pools import NO_POOL
 from ops_common._linear.problem import Forward
-from ops_common._runtime.sizes import block_width
+from ops_common._runtime.sizes import block_width, cdiv
 
 _BLOCK = tl.constexpr(256)
 _ROWS = tl.constexpr(16)
 _STRIPES = 32
-_MOVING = "h_split", "pool", "packing", "span", "max_unsplit", "splits", "heads", "CHUNK", "V", "K"
+_MOVING = "h_split pool packing segments span max_unsplit splits heads CHUNK V K"
 
 
 class PrefillTables(NamedTuple):
@@ -171,7 +171,7 @@ def _fill_idle(
             _fill(checkpoints, first, end, state_size, filler)
 
 
-@triton.jit(do_not_specialize=[*SIZES, "count"])
+@triton.jit(do_not_specialize=[*SIZES, "count", "segments"])
 def _prefill_finish(
     out: tl.tensor,
     checkpoints: Value,
@@ -187,6 +187,7 @@ def _prefill_finish(
     h_split: Value,
     pool: Value,
     packing: Value,
+    segments: Value,
     span: Value,
     max_unsplit: Value,
     splits: Value,
@@ -212,13 +213,15 @@ def _prefill_finish(
             state_size,
         )
     elif h_split is not None:
-        head = later % heads
-        segment = segment_at(
-            later // heads, packing, length, sequences, span, max_unsplit, splits, CHUNK
-        )
-        slot = tl.load(pool_slots + 2 * segment.sequence + 1)
-        if segment.exists & (segment.later == 0) & (slot >= 0):
-            for row in range(tl.program_id(1) * _ROWS, V, tl.num_programs(1) * _ROWS):
+        BLOCKS: tl.constexpr = (V + _ROWS - 1) // _ROWS
+        work = later * tl.num_programs(1) + tl.program_id(1)
+        index, head, row = work // BLOCKS // heads, work // BLOCKS % heads, work % BLOCKS * _ROWS
+        if index < segments:
+            segment = segment_at(
+                index, packing, length, sequences, span, max_unsplit, splits, CHUNK
+            )
+            slot = tl.load(pool_slots + 2 * segment.sequence + 1)
+            if segment.exists & (segment.later == 0) & (slot >= 0):
                 state = load_state(h_split, segment.start_point, head, row, _ROWS, K)
                 store_state(far_apart(pool), slot, head, row, state)
 
@@ -266,12 +269,15 @@ class PrefillKernels:
         p, checkpoints = self._call.p, self._call.checkpoints
         heads, key, value = p.v.shape[2], p.k.shape[3], p.v.shape[3]
         programs = self._shared["sequences"] + 1
-        moved: dict[str, Any] = dict.fromkeys(_MOVING)
+        moved: dict[str, Any] = dict.fromkeys(_MOVING.split())
         if splits is not None and self.scan.pool_slots is not None:
-            programs += splits.first_pass_segments * heads
+            programs += cdiv(
+                splits.first_pass_segments * heads * cdiv(value, _ROWS.value), _STRIPES
+            )
             moved = splits.arguments(heads) | {
                 "h_split": state_operand(self._call.saved.h_split),
                 "pool": state_operand(values_first(p.initial_state, p.state_v_first)),
+                "segments": splits.first_pass_segments,
                 "V": int(value),
                 "K": block_width(key),
             }

@@ -6,7 +6,7 @@ same. A layer's first step on a cache is eager and compiles the kernels. Its sec
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -33,14 +33,16 @@ _pools: dict[torch.cuda.Stream, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] 
 
 
 class _Graph:
-    def __init__(self, layer: nn.Module, step: Callable[..., Tensor], inputs: _Inputs) -> None:
-        self.weights = [(weight, weight.data_ptr()) for weight in layer.parameters()]
+    def __init__(
+        self, step: Callable[..., Tensor], inputs: _Inputs, like: Tensor, weights: Iterable[Tensor]
+    ) -> None:
+        self.weights = [(weight, weight.data_ptr()) for weight in weights]
         self.graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         side, last = _pools.get(stream) or (torch.cuda.Stream(), None)
         # A capture makes tensors that later ones update, which may be outside `inference_mode`.
         with torch.inference_mode(False), torch.no_grad():
             self.inputs = {name: x.clone() for name, x in inputs.items()}
-            self.out = torch.empty_like(inputs["hidden_states"])
+            self.out = torch.empty_like(like)
             # `torch.cuda.graph` would wait for the device and empty the allocator, for each layer.
             with torch.cuda.stream(side):
                 pool = last.pool() if last else None
@@ -62,8 +64,9 @@ class _Graph:
         return self.out.clone()
 
 
-# For each layer's cache and each layout of the inputs: the graph, or else whether to make one.
-_Graphs = weakref.WeakKeyDictionary[EvaCache, dict[tuple[Any, ...], _Graph | bool]]
+# For each layer's cache and each layout of the inputs: the graph, the first step's result until
+# there is one, or None if there can be none.
+_Graphs = weakref.WeakKeyDictionary[EvaCache, dict[tuple[Any, ...], _Graph | Tensor | None]]
 _graphs: ContextVar[_Graphs | None] = ContextVar("graphs", default=None)
 
 
@@ -83,16 +86,16 @@ def with_graphs(original: Method) -> Method:
     return generate
 
 
-def _can_capture(layer: nn.Module, x: Tensor) -> bool:
+def _is_static(layer: nn.Module, device: torch.device) -> bool:
     """A replay runs no Python, so hooks, adapters and offloaded weights keep a layer eager."""
     hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
     model_code = type(layer).__module__.rpartition(".")[0] + "."
     known = model_code, "torch.nn.modules.", "transformers.activations"
     weights = list(layer.parameters())
     return (
-        not (any(hooks) or layer.training or capturing(x))
+        not (any(hooks) or layer.training)
         and is_plain(weights)
-        and all(weight.device == x.device for weight in weights)
+        and all(weight.device == device for weight in weights)
         and all(
             type(part).__module__.startswith(known)
             and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
@@ -101,49 +104,72 @@ def _can_capture(layer: nn.Module, x: Tensor) -> bool:
     )
 
 
+def _replay(
+    cache: EvaCache, step: Callable[..., Tensor], inputs: _Inputs, layer: nn.Module | None = None
+) -> Tensor:
+    """`step(**inputs)`, which updates `cache` and may read `layer`'s weights."""
+    x = next(iter(inputs.values()))
+    graphs = _graphs.get()
+    if graphs is None or not x.is_cuda or torch.is_grad_enabled() or autocast_type(x):
+        return step(**inputs)
+    known = graphs.setdefault(cache, {})
+    layout = tuple((name, t.shape, t.dtype, t.device) for name, t in inputs.items())
+    if layout not in known:
+        out = step(**inputs)
+        together = all(t.device == x.device for t in (out, *inputs.values()))
+        possible = together and not capturing(x) and (layer is None or _is_static(layer, x.device))
+        known[layout] = out if possible else None
+        return out
+    if isinstance(graph := known[layout], Tensor):
+        with _lock, torch.cuda.device(x.device):
+            if len(_generations) == 1:
+                weights = () if layer is None else layer.parameters()
+                graph = known[layout] = _Graph(step, inputs, graph, weights)
+    if isinstance(graph, _Graph) and graph.is_current():
+        return graph.replay(inputs)
+    return step(**inputs)
+
+
 def replayed(original: Method) -> Method:
     """Wrap a decoder layer's forward."""
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        x, past = hidden_states, kwargs.get("past_key_value")
-        tree = kwargs.get("multibyte_decoding")
-        if not (
-            is_plain([x])
-            and (graphs := _graphs.get()) is not None
-            and x.is_cuda
-            and (tree or x.shape[1] == 1)
-            and isinstance(past, ModelCache)
-            and self.self_attn.layer_idx in past.eva_caches
-            and not (args or kwargs.get("output_attentions"))
-            and not (torch.is_grad_enabled() or autocast_type(x))
-        ):
-            return original(self, x, *args, **kwargs)
-
+        past, tree = kwargs.get("past_key_value"), kwargs.get("multibyte_decoding")
         index = self.self_attn.layer_idx
-        inputs = {name: t for name, t in kwargs.items() if isinstance(t, Tensor)}
-        inputs["hidden_states"] = x
-        known = graphs.setdefault(past.lengthened(index, 1), {})
-        layout = tree, *((name, t.shape, t.dtype, t.device) for name, t in inputs.items())
-        graph, length = known.get(layout), past.get_seq_length(index)
+        if not (
+            is_plain([hidden_states])
+            and (tree or hidden_states.shape[1] == 1)
+            and isinstance(past, ModelCache)
+            and index in past.eva_caches
+            and kwargs.get("use_cache")
+            and not (args or kwargs.get("output_attentions"))
+        ):
+            return original(self, hidden_states, *args, **kwargs)
 
-        def step(**static: Tensor) -> Any:
-            return original(self, **kwargs | static)[0]
+        def step(**inputs: Tensor) -> Any:
+            return original(self, **kwargs | inputs)[0]
 
-        if graph is True:
-            with _lock, torch.cuda.device(x.device):
-                if len(_generations) == 1:
-                    graph = known[layout] = _Graph(self, step, inputs)
-        if isinstance(graph, _Graph) and graph.is_current():
-            past.lengths[index] = length if tree else length + 1
-            return graph.replay(inputs), past
-
-        results = original(self, x, **kwargs)
-        if graph is None:
-            known[layout] = (
-                results[0].dtype == x.dtype
-                and all(t.device == x.device for t in inputs.values())
-                and _can_capture(self, x)
-            )
-        return results
+        others = {name: x for name, x in kwargs.items() if isinstance(x, Tensor)}
+        length = past.get_seq_length(index)
+        out = _replay(
+            past.lengthened(index, 1), step, {"hidden_states": hidden_states} | others, self
+        )
+        past.lengths[index] = length if tree else length + 1
+        return out, past
 
     return forward
+
+
+def accept(past: ModelCache, nodes: Tensor) -> None:
+    """Every layer's `accept`, in one graph if they share a device."""
+    caches = list(past.eva_caches.values())
+
+    def step(nodes: Tensor) -> Tensor:
+        for cache in caches:
+            taken = cache.accept(nodes)
+        return taken
+
+    if all(cache._keys.device == nodes.device for cache in caches):
+        _replay(caches[0], step, {"nodes": nodes})
+    else:
+        step(nodes)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from eva_ops._integrations.evabyte import graphs
 from eva_ops._integrations.evabyte.cache import ModelCache
 from eva_ops._integrations.evabyte.generation import real_bytes, refuse_right_padding
 from ops_common._integrations.patch import Method
@@ -31,9 +32,9 @@ def tree_parents(
 
 
 def accept_path(self: Any, cache: ModelCache, paths: Tensor, best: Tensor, taken: int) -> Any:
-    nodes = paths[best, :taken][None]
-    for index, layer in cache.eva_caches.items():
-        layer.accept(nodes)
+    nodes = nn.functional.pad(paths[best, :taken], (0, paths.shape[1] - taken), value=-1)
+    graphs.accept(cache, nodes[None])
+    for index in cache.eva_caches:
         cache.advance(index, taken)
     return cache
 
