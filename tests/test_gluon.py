@@ -16,11 +16,12 @@ from ops_common.testing._op import Op, plain_kernels
 EVA, GATED, RWKV = "eva_attention", "chunk_gated_delta_rule", "chunk_rwkv7"
 DPLR, KDA = "chunk_dplr_delta_rule", "chunk_kda"
 ALL_EVA = {"_eva_forward", "_eva_grad_q", "_eva_grad_kv"}
-ALL_GATED = {"_wy_forward", "_wy_scan", "_wy_backward"}
+ALL_GATED = {"_wy_inverses", "_chain", "_wy_forward", "_wy_scan", "_wy_backward"}
 ALL_DPLR = {"_dplr_prepare", "_dplr_levels", "_dplr_scan"}
 ALL_DPLR |= {"_dplr_backward", "_dplr_hard_gradients"}
-ALL_KDA = {"_kda_prepare", "_wy_scan", "_kda_gradients"}
-# The op, its type, key and value size, and the kernels that are in Gluon.
+ALL_KDA = {"_kda_prepare", "_chain", "_wy_scan", "_kda_gradients"}
+# The op, its type, key and value size, and the kernels that are in Gluon. The wider examples have
+# too many programs to be split, so they need no `_chain`.
 CASES = [
     (EVA, torch.bfloat16, 128, 128, ALL_EVA),
     (EVA, torch.bfloat16, 100, 40, ALL_EVA),
@@ -28,14 +29,14 @@ CASES = [
     (EVA, torch.bfloat16, 64, 24, ALL_EVA - {"_eva_grad_q"}),
     (GATED, torch.bfloat16, 128, 128, ALL_GATED),
     (GATED, torch.bfloat16, 72, 100, ALL_GATED),
-    (GATED, torch.bfloat16, 96, 192, ALL_GATED),
+    (GATED, torch.bfloat16, 96, 192, ALL_GATED - {"_wy_inverses", "_chain"}),
     (RWKV, torch.bfloat16, 64, 64, ALL_DPLR),
     (DPLR, torch.bfloat16, 24, 40, ALL_DPLR),
     (DPLR, torch.bfloat16, 48, 100, ALL_DPLR - {"_dplr_backward", "_dplr_hard_gradients"}),
     (RWKV, torch.bfloat16, 128, 72, {"_dplr_gradients"}),
     (KDA, torch.bfloat16, 128, 128, ALL_KDA),
     (KDA, torch.bfloat16, 120, 40, ALL_KDA),
-    (KDA, torch.bfloat16, 128, 192, ALL_KDA - {"_kda_gradients"}),
+    (KDA, torch.bfloat16, 128, 192, ALL_KDA - {"_kda_gradients", "_chain"}),
 ]
 EACH_CASE = pytest.mark.parametrize(("name", "dtype", "key", "value", "twins"), CASES)
 

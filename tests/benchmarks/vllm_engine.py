@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import random
 import statistics
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -152,16 +151,12 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=16, choices=range(4, 33, 4))
     parser.add_argument("--repeats", type=int, default=3, help="thrice as many for a first token")
     parser.add_argument("--compile", action="store_true", help="use torch.compile, as vLLM does")
-    hold = "start the engines, then wait for a line on stdin, so that other GPU work can end first"
-    parser.add_argument("--hold", action="store_true", help=hold)
     options = parser.parse_args()
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context) as stock, ProcessPoolExecutor(1, context) as ours:
         pools = dict(zip(SIDES, (stock, ours), strict=True))
         starts = [x.submit(_start, y, options.layers, options.compile) for y, x in pools.items()]
-        print(*(x.result() for x in starts), "ready", sep="\n", flush=True)
-        if options.hold:
-            sys.stdin.readline()
+        print(*(x.result() for x in starts), sep="\n", flush=True)
         print(f"\n| {options.layers} layers, median (range) | stock | ours | speed-up |")
         print("| --- | --- | --- | --- |")
         for load in LOADS:
