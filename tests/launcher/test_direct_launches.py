@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import triton
 import triton.language as tl
 
 import opregistry
+from ops_common._kernels import releases
 from ops_common._kernels.launcher import launch
 from ops_common._linear import split
 from ops_common._runtime import gpu
@@ -206,6 +208,25 @@ def test_a_kernel_outlives_its_plan_and_tritons_cache(cuda):
     plans.clear()
     gc.collect()
     assert cuda.modules == loaded
+
+
+@pytest.mark.releases
+@pytest.mark.skipif(releases.RELEASE >= (3, 7), reason="one C launcher serves all kernels")
+def test_kernels_that_load_together_keep_their_own_launchers(cuda, launches_of, monkeypatch):
+    """A second device imports the same launchers again, and each import here is slow to return."""
+    op = Op("chunk_rwkv7", "triton", "cpu", torch.bfloat16)
+    example = op.example(length=100, key=64, value=64)
+    expected, imported = launches_of(op, example), triton.runtime.build._load_module_from_path
+
+    def slowly(*args):
+        module = imported(*args)
+        time.sleep(0.3)
+        return module
+
+    monkeypatch.setattr(triton.runtime.build, "_load_module_from_path", slowly)
+    monkeypatch.setattr(cuda.driver, "get_current_device", lambda: 2001)
+    plans.clear()
+    assert launches_of(op, example) == expected
 
 
 def test_with_no_threads_to_be_had(cuda, monkeypatch):

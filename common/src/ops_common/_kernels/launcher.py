@@ -101,6 +101,15 @@ def load(compiled: Any) -> Any:
     return compiled
 
 
+def build_launcher(compiled: Any) -> None:
+    """Put the kernel's C launcher in Triton's cache, so that `load` only has to import it.
+
+    The launcher made here may be another kernel's. Triton 3.6 gives all their modules one name, so
+    threads that import them at the same time overwrite each other's.
+    """
+    driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+
 def _build(calls: list[Launch]) -> list[Any]:
     samples = [_samples(call) for call in calls]
 
@@ -112,7 +121,7 @@ def _build(calls: list[Launch]) -> list[Any]:
             compiled = compile_one(index)
         except Exception:
             return  # some Pythons cannot parse source in two threads at once: it is retried below
-        load(compiled)
+        build_launcher(compiled)
 
     # One of each variant, as far as its constants and absent operands tell.
     variants = {

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -99,15 +98,14 @@ def compiling_for(card: Device) -> Iterator[list[Any]]:
     kernels: list[Any] = []
 
     def load(compiled: Any) -> Any:
-        if threading.current_thread() is caller:
-            kernels.append(compiled)
+        kernels.append(compiled)
         return compiled
 
-    caller = threading.current_thread()
+    stand_ins: Any = {"load": load, "build_launcher": lambda _: None, "bind": lambda *args: "pass"}
     with (
         mock.patch.object(driver, "_active", _driver(card)),
         mock.patch.object(backends, "TRITON_DEVICES", ("cpu",)),
-        mock.patch.multiple("ops_common._kernels.launcher", load=load, bind=lambda *args: "pass"),
+        mock.patch.multiple("ops_common._kernels.launcher", **stand_ins),
         mock.patch.dict(plans, clear=True),
     ):
         yield kernels
