@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ops_common import override_config
 from ops_common.testing._accuracy import TOLERANCES, cotangent, measure, relative_error, require
 from ops_common.testing._offline import CARDS, compiling_for, defects
 from ops_common.testing._op import Op, plain_kernels
@@ -19,6 +20,8 @@ ALL_EVA = {"_eva_forward", "_eva_grad_q", "_eva_grad_kv"}
 ALL_GATED = {"_wy_inverses", "_chain", "_wy_forward", "_wy_scan", "_wy_backward"}
 ALL_DPLR = {"_dplr_prepare", "_dplr_levels", "_dplr_scan"}
 ALL_DPLR |= {"_dplr_backward", "_dplr_hard_gradients"}
+WIDE_DPLR = {"_dplr_prepare", "_dplr_wide_scan", "_dplr_gradients"}
+FLOAT16_DPLR = {"_dplr_scores", "_dplr_invert", "_dplr_float16_gradients"}
 ALL_KDA = {"_kda_prepare", "_chain", "_wy_scan", "_kda_gradients"}
 # The op, its type, key and value size, and the kernels that are in Gluon. The wider examples have
 # too many programs to be split, so they need no `_chain`.
@@ -33,7 +36,11 @@ CASES = [
     (RWKV, torch.bfloat16, 64, 64, ALL_DPLR),
     (DPLR, torch.bfloat16, 24, 40, ALL_DPLR),
     (DPLR, torch.bfloat16, 48, 100, ALL_DPLR - {"_dplr_backward", "_dplr_hard_gradients"}),
-    (RWKV, torch.bfloat16, 128, 72, {"_dplr_gradients"}),
+    (RWKV, torch.bfloat16, 128, 72, WIDE_DPLR),
+    (DPLR, torch.bfloat16, 100, 150, WIDE_DPLR - {"_dplr_gradients"}),
+    (DPLR, torch.float16, 64, 64, FLOAT16_DPLR),
+    (RWKV, torch.float16, 40, 24, FLOAT16_DPLR),
+    (DPLR, torch.float16, 100, 150, FLOAT16_DPLR),
     (KDA, torch.bfloat16, 128, 128, ALL_KDA),
     (KDA, torch.bfloat16, 120, 40, ALL_KDA),
     (KDA, torch.bfloat16, 128, 192, ALL_KDA - {"_kda_gradients", "_chain"}),
@@ -106,15 +113,29 @@ def test_both_twins_are_accurate_and_alike(name, dtype, key, value, twins, packe
         plain = op.run(example)
     for found in results, plain:
         require(measure(found, Op(name, "torch", "cuda", dtype).call, example, "cuda"))
+    if "_dplr_wide_scan" in twins:
+        # The plain scan reads stored scores, so it has other equations. The rest are compared.
+        with plain_kernels(), override_config("dplr.scan", gluon=True):
+            plain = op.run(example)
     for result, x in results.items():
         assert relative_error(x, plain[result]) < TOLERANCES[dtype][0], result
 
 
-@pytest.fixture(params=[(EVA, 128), (GATED, 128), (DPLR, 64), (KDA, 128)], ids=lambda x: x[0])
+FAMILIES = {
+    "eva": (EVA, 128, torch.bfloat16),
+    "gated": (GATED, 128, torch.bfloat16),
+    "dplr": (DPLR, 64, torch.bfloat16),
+    "wide_dplr": (DPLR, 128, torch.bfloat16),
+    "float16_dplr": (DPLR, 64, torch.float16),
+    "kda": (KDA, 128, torch.bfloat16),
+}
+
+
+@pytest.fixture(params=FAMILIES.values(), ids=FAMILIES)
 def op(request):
     """The contract's examples are float32, and so reach no Gluon kernel. These do."""
-    name, size = request.param
-    op = Op(name, "triton", "cuda", torch.bfloat16)
+    name, size, dtype = request.param
+    op = Op(name, "triton", "cuda", dtype)
     op.sizes = {"key": size, "value": size, "heads": 2}
     if name == EVA:
         make = op.example

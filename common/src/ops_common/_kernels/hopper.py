@@ -86,6 +86,11 @@ def allocate_tiles(
 
 
 @gluon.jit
+def allocate_vector(LENGTH: gl.constexpr) -> Value:
+    return gl.allocate_shared_memory(gl.float32, [LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
 def make_pipeline(
     like: Value, SLOTS: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1
 ) -> Pipeline:

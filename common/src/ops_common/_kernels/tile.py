@@ -173,6 +173,14 @@ def compiled_for(capability: int) -> bool:
 
 
 @triton.jit
+def prefetch(addresses: tl.tensor) -> None:
+    """Start bringing these addresses' 128-byte lines into L2. No address is a fault."""
+    if compiled_for(9):
+        PTX: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(PTX, "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def to_bfloat16(x: tl.tensor) -> tl.tensor:
     """`x.to(tl.bfloat16)` for a tile that is both multiplied and read back as float32.
 
@@ -208,7 +216,16 @@ def rounded_operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if PRECISION == "fp16":
         x = x.to(tl.float16)
     elif PRECISION == "tf32":
-        # Tensor cores drop the low bits, which would double the error and give it one sign.
+        x = to_tf32(x)
+    return x
+
+
+@triton.jit
+def to_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores drop the low bits, which would double the error and give it one sign."""
+    if compiled_for(9):
+        x = tl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
         rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
         x = tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
     return x

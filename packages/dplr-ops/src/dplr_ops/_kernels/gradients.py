@@ -25,6 +25,7 @@ from dplr_ops._kernels.decay import (
     token_sums,
     wide_operand,
 )
+from dplr_ops._kernels.float16 import float16_twin
 from dplr_ops._kernels.hard_gradients import hard_gradients
 from dplr_ops._kernels.operands import Factors, Operands, find_twin
 from dplr_ops._kernels.pairs import (
@@ -168,6 +169,9 @@ def fused_backward(p: DeltaRule, d_out: Tensor) -> Any:
 
 def gradients(x: Operands, reverse: Scan, grads: Factors) -> None:
     """`reverse` is the scan that has written H and Z."""
+    if twin := float16_twin(x, "gradients"):
+        twin.gradients(x, reverse, grads)
+        return
     config, hard = (gradient_config(x, name) for name in _NAMES)
     fits = x.value <= x.width == 128
     if fits and (twin := x.twin(config, "gradients", reverse.values, *grads)):

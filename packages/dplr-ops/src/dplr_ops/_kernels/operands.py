@@ -50,8 +50,14 @@ class Operands(Call):
     def __init__(self, p: DeltaRule, saved: Saved, cp: ContextParallel | None) -> None:
         super().__init__(p, saved, cp)
         self.a, self.b, self.w = by_head(p.a, p.b, p.w)
-        self.fused = p.k.dtype == torch.bfloat16 and self.key <= 64
-        """Whether the scans compute the scores of mild chunks, which beats storing them."""
+
+    def wide_twin(self, values: Tensor) -> Any:
+        """The Gluon twin of the scan for keys above 64, if it can take these values."""
+        return self.key > 64 and self.twin(self.config("dplr.scan"), "wide_scan", values)
+
+    def fuses(self, values: Tensor) -> bool:
+        """Whether a scan computes the scores of mild chunks, which beats storing them."""
+        return (self.k.dtype == torch.bfloat16 and self.key <= 64) or bool(self.wide_twin(values))
 
     def shared(self, first_w: bool = False) -> dict[str, Any]:
         """The arguments that all the plain kernels take."""

@@ -134,9 +134,12 @@ def _dplr_prepare(
         tl.store(decay.hard + tl.program_id(0), chunk_kind(is_hard, stop - start))
 
 
-def prepare(x: Operands, forward: bool) -> None:
-    """The backward already has T and the kinds. It needs only the scores, times the scale."""
-    config = x.config("dplr.invert" if x.fused else "dplr.prepare")
+def prepare(x: Operands, forward: bool, fused: bool) -> None:
+    """The backward has T and the kinds, and needs the scores times the scale.
+
+    A `fused` scan needs no scores.
+    """
+    config = x.config("dplr.invert" if fused else "dplr.prepare")
     if twin := x.twin(config, "prepare"):
         twin.prepare(x)
         return
@@ -150,6 +153,6 @@ def prepare(x: Operands, forward: bool) -> None:
         K=x.width,
         COLUMNS=config.streamed,
         INVERT=forward,
-        SCORE=not x.fused,
+        SCORE=not fused,
         **config.options,
     )

@@ -179,27 +179,32 @@ def _dplr_scan(
     leave_state(state, state_io, segment, block, FIRST_PASS, REVERSE)
 
 
-def _config(x: Operands) -> Config:
+def _config(x: Operands, fused: bool) -> Config:
     if x.k.dtype == torch.float16:
         return x.config("dplr.float16_scan")
     stored = "dplr.wide_decay_scan" if x.w.itemsize > x.k.itemsize else "dplr.scan"
-    return x.config("dplr.fused_scan" if x.fused else stored)
+    return x.config("dplr.fused_scan" if fused else stored)
 
 
 def launch_scan(x: Operands, scan: Scan) -> None:
-    config = _config(x)
-    if twin := x.twin(config, "scan", scan.values):
+    if twin := x.wide_twin(scan.values):
+        twin.launch_scan(x, scan)
+        return
+    fused = x.fuses(scan.values)
+    config = _config(x, fused)
+    if fused and (twin := x.twin(config, "scan", scan.values)):
         twin.launch_scan(x, scan)
         return
     # When the scores are loaded, no shared memory is left to stage TMA stores.
-    stores, values = config.pointers(not x.fused), config.resident
+    stores, values = config.pointers(not fused), config.resident
     blocks = cdiv(x.value, values) + (cdiv(x.key, values) if scan.finds_transitions else 0)
     launch(
         _dplr_scan,
         (x.segments(scan) * x.heads * blocks,),
         **x.factors(config),
         v=x.tokens(scan.values, config, values),
-        **x.matrices(config),
+        # The float16 twins leave the blocks above the diagonal unwritten.
+        **x.matrices(config.pointers(x.k.dtype == torch.float16)),
         state_io=x.state_io(scan, pointer_operand),
         out=x.tokens(scan.out, stores, values),
         states=operand(scan.states, x.width, stores.descriptors, values),
@@ -209,7 +214,7 @@ def launch_scan(x: Operands, scan: Scan) -> None:
         height=x.value,
         VALUES=values,
         K=x.width,
-        FUSED=x.fused,
+        FUSED=fused,
         REVERSE=scan.reverse,
         **config.options,
     )

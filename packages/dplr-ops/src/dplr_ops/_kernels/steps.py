@@ -35,6 +35,7 @@ from ops_common._kernels.tile import (
     load_row,
     load_tile,
     open_rows,
+    prefetch,
     store_tile,
     to_type,
     widened,
@@ -163,10 +164,31 @@ def _decayed(
 def _stored(
     rows: Value, start: tl.tensor, stop: tl.tensor, CHUNK: tl.constexpr, REVERSE: tl.constexpr
 ) -> tl.tensor:
-    tile = load_tile(rows, start, stop, CHUNK, CHUNK, CLEAR=False)
+    """Through a pointer, only the 16×16 blocks on and below the diagonal are read."""
+    if isinstance(rows[0], tl.tensor_descriptor):
+        tile = load_tile(rows, start, stop, CHUNK, CHUNK, CLEAR=False)
+    else:
+        i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+        inside = (start + i < stop) & (j // 16 <= i // 16)
+        tile = tl.load(rows.base + (start + i) * rows.stride + j, inside, 0)
     if not REVERSE:
         tile = tile.T
     return tile
+
+
+@triton.jit
+def _prefetch(x: ScanRows, start: tl.tensor, stop: tl.tensor, K: tl.constexpr) -> None:
+    """Request a step's tiles together. Loads that are not pipelined would wait one by one."""
+    CHUNK: tl.constexpr = x.triangle.shape[0]
+    i, half = tl.arange(0, CHUNK)[:, None], tl.arange(0, 2)[None, :]
+    index, sources = (
+        tl.minimum(start + i, stop - 1),
+        (x.q, x.k, x.a, x.b, x.inverses, x.qk, x.qb, x.ak),
+    )
+    for n in tl.static_range(len(sources)):
+        if not isinstance(sources[n][0], tl.tensor_descriptor):
+            column = half * (K // 2) if n < 4 else half * (i & CHUNK // 2)
+            prefetch(sources[n][0] + index * sources[n][1] + column)
 
 
 @triton.jit
@@ -192,6 +214,8 @@ def stored_step(
     slot, start, stop = _chunk(x, step, REVERSE)
     w = load_tile(x.w, start, stop, CHUNK, K, CLEAR=False).T
     v = load_tile(x.v, start, stop, CHUNK, state.shape[0], CLEAR=False, column=x.block.row).T
+    if tl.float16 == NUMERICS.dtype:
+        _prefetch(x, start, stop, K)
     g = log_decay(w, stop - start, NUMERICS.decay, FLOOR=True, AXIS=1)
     parts, rounded, v = split(g, NUMERICS.dtype), wide_operand(state, NUMERICS), widened(v)
     _keep_state(states, x, slot, rounded.T)

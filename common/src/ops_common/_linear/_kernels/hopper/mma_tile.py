@@ -72,6 +72,15 @@ def masked(x: gl.tensor, RELATION: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def choose(condition: gl.tensor, x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """`where` for 16-bit tiles and a condition for each row, in one instruction for two entries."""
+    operands = [gl.where(condition, -1, 0).to(gl.int16), x, y]
+    return gl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0xCA;", "=r,r,r,r", operands, x.dtype, True, 2
+    )
+
+
+@gluon.jit
 def constant(
     RELATION: gl.constexpr, VALUE: gl.constexpr, DTYPE: gl.constexpr = gl.bfloat16
 ) -> gl.tensor:
@@ -84,10 +93,31 @@ def lag() -> gl.tensor:
 
 
 @gluon.jit
+def halves(x: gl.tensor) -> Value:
+    """The first and the last columns, with no data moved."""
+    return gl.split(x.reshape([ROWS, 2, x.shape[1] // 2]).permute([0, 2, 1]))
+
+
+@gluon.jit
+def _multiply_add(x: gl.tensor, y: gl.tensor, total: Value) -> gl.tensor:
+    if x.shape[1] == 8:
+        return x * y if total is None else gl.fma(x, y, total)
+    else:
+        left, right = halves(x), halves(y)
+        return _multiply_add(left[1], right[1], _multiply_add(left[0], right[0], total))
+
+
+@gluon.jit
+def row_dots(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """`sum(x * y, 1)`. Triton 3.9 would add in a tree, with half again as many instructions."""
+    return gl.convert_layout(gl.sum(_multiply_add(x, y, None), 1), ROW, assert_trivial=True)
+
+
+@gluon.jit
 def diagonal(x: gl.tensor) -> gl.tensor:
     """Each row keeps the half of its columns that has its entry, until 8 are left."""
     for level in gl.static_range(3):
-        early, late = gl.split(x.reshape([ROWS, 2, 32 >> level]).permute([0, 2, 1]))
+        early, late = halves(x)
         rows = gl.arange(0, ROWS, gl.SliceLayout(1, early.type.layout))[:, None]
         x = gl.where(rows & 32 >> level == 0, early, late)
     columns = gl.arange(0, 8, gl.SliceLayout(0, x.type.layout))[None, :]

@@ -1,6 +1,6 @@
 """The plain `solve_tril` in float16, in a fifth of its instructions.
 
-Each warp inverts its 16×16 diagonal block in registers. The two levels above take whole tiles.
+Each warp inverts its 16×16 diagonal block in registers. The two levels above take wgmma.
 """
 
 from triton.experimental import gluon
@@ -10,9 +10,11 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from ops_common._kernels.hopper import ROWS, left_operand, store_shared, wgmma_async
 from ops_common._kernels.tile import Value
 from ops_common._linear._kernels.hopper.mma_tile import (
-    COLUMN,
+    MMA_TILE,
     ROW,
     allocate,
+    choose,
+    halves,
     masked,
     on_registers,
     scoped,
@@ -74,6 +76,22 @@ def workspace() -> Value:
 
 
 @gluon.jit
+def _add_products(total: Value, parts: Value, tile: Value, FIRST: gl.constexpr) -> gl.tensor:
+    """Add each of the `parts` times the rows of `tile` from its `FIRST`. `total` may be None."""
+    lefts: Value = ()
+    for i in gl.static_range(len(parts)):
+        lefts += (left_operand(parts[i], tile),)
+    for i in gl.static_range(len(parts)):
+        rows = tile.slice(FIRST[i], parts[i].shape[1])
+        if total is None:
+            total = wgmma_async(lefts[i], rows)
+        else:
+            total = warpgroup_mma(lefts[i], rows, total, is_async=True)
+    lefts += (total,)
+    return warpgroup_mma_wait(0, lefts)[len(parts)]
+
+
+@gluon.jit
 def invert(lower: gl.tensor, scratch: Value) -> gl.tensor:
     """(I − N)⁻¹ in float32, where N is the strict triangle of `lower`. `scratch` is a `workspace`.
 
@@ -82,17 +100,18 @@ def invert(lower: gl.tensor, scratch: Value) -> gl.tensor:
     lower = masked(lower.to(gl.float16), "gt")
     scratch[0].store(lower)
     rounded = on_registers(_DIAGONAL_BLOCKS, lower)
-    inverse = rounded.to(gl.float32)
-    i, j = gl.arange(0, ROWS, ROW)[:, None], gl.arange(0, ROWS, COLUMN)[None, :]
-    for level in gl.static_range(2):
-        store_shared(scratch[1 + level], rounded)
-        left = left_operand(rounded, scratch[0])
-        bridge, left = warpgroup_mma_wait(0, [wgmma_async(left, scratch[0]), left])
-        row, column = i >> 4 + level, j >> 4 + level
-        left = left_operand(
-            gl.where((row == column + 1) & (column & 1 == 0), bridge, 0.0), scratch[0]
-        )
-        doubling = warpgroup_mma(left, scratch[1 + level], inverse, is_async=True)
-        inverse, left = warpgroup_mma_wait(0, [doubling, left])
-        rounded = inverse.to(gl.float16)
-    return inverse
+
+    # With T's diagonal blocks inverted, each level adds T N T below them. N is zero in half of its
+    # rows and columns, so each product sums over only 32.
+    store_shared(scratch[1], rounded)
+    early, late = halves(rounded)
+    bridge = _add_products(None, (halves(early)[1], halves(late)[1]), scratch[0], (16, 48))
+    early, late = halves(bridge.to(gl.float16))
+    early = gl.convert_layout(halves(early)[0], MMA_TILE, assert_trivial=True)
+    early = choose(gl.arange(0, ROWS, ROW)[:, None] < 32, early, gl.zeros_like(early))
+    inverse = _add_products(rounded.to(gl.float32), (early, halves(late)[0]), scratch[1], (0, 32))
+
+    rounded = inverse.to(gl.float16)
+    store_shared(scratch[2], rounded)
+    bridge = _add_products(None, (halves(rounded)[1],), scratch[0], (32,))
+    return _add_products(inverse, (halves(bridge)[0],), scratch[2], (0,))

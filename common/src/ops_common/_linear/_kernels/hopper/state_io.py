@@ -1,12 +1,14 @@
-"""The loads and stores of the plain `state_io`, for the 64 values that a warpgroup holds.
+"""The loads and stores of the plain `state_io`, with 64 values for each warpgroup.
 
 With up to 128 keys the state lies as `[V, K]`, and with up to 64 as `[K, V]`.
 """
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ops_common._kernels.hopper import ROWS, mma_layout
+from ops_common._kernels.hopper import ROWS
 from ops_common._kernels.tile import Value
 from ops_common._linear._kernels.segments import Segment
 from ops_common._linear._kernels.state_io import (
@@ -18,11 +20,17 @@ from ops_common._linear._kernels.state_io import (
 )
 
 
+@gluon.constexpr_function
+def _layout(key: int, warps: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, key, 16])
+
+
 @gluon.jit
 def _indices(row: gl.tensor, K: gl.constexpr) -> Value:
     """Each entry's value and key."""
-    down = gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(K)))[:, None]
-    across = gl.arange(0, K, gl.SliceLayout(0, mma_layout(K)))[None, :]
+    LAYOUT: gl.constexpr = _layout(K, gl.num_warps())
+    down = gl.arange(0, 16 * gl.num_warps(), gl.SliceLayout(1, LAYOUT))[:, None]
+    across = gl.arange(0, K, gl.SliceLayout(0, LAYOUT))[None, :]
     return (row + down, across) if K > ROWS else (row + across, down)
 
 
@@ -58,7 +66,7 @@ def first_state(
     FIRST_PASS: gl.constexpr,
     REVERSE: gl.constexpr,
 ) -> gl.tensor:
-    state = gl.zeros([ROWS, K], gl.float32, mma_layout(K))
+    state = gl.zeros([16 * gl.num_warps(), K], gl.float32, _layout(K, gl.num_warps()))
     if (segment.later if REVERSE else segment.earlier) == 0:
         if state_io.pool_slots is not None:
             slot = slot_to_read(state_io, segment)

@@ -1,4 +1,5 @@
-"""Gluon twins for Hopper and bfloat16: of every kernel up to K = 64, and `gradients` above that.
+"""Gluon twins for Hopper and bfloat16.
 
-`scan` and `backward` have a producer warp.
+Up to K = 64 every kernel has one, and `scan` and `backward` have a producer warp. Up to K = 128
+there are `prepare`, `wide_scan` and `gradients`.
 """

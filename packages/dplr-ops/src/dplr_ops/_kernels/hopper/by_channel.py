@@ -73,6 +73,6 @@ def add_sums(total: gl.tensor, x: gl.tensor, weights: Value) -> gl.tensor:
 
 
 @gluon.jit
-def send(target: Value, tile: Value, x: gl.tensor, place: Tokens) -> None:
+def send(target: Value, tile: Value, x: gl.tensor, place: Tokens, column: Value = 0) -> None:
     store_shared(transposed(tile), x)
-    tma_store_tile(target, tile, place.batch, place.head, place.start, place.stop, 0)
+    tma_store_tile(target, tile, place.batch, place.head, place.start, place.stop, column)

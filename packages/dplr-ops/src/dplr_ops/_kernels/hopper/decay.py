@@ -26,7 +26,7 @@ def log_decay(w: gl.tensor, tokens: gl.tensor, DECAY: gl.constexpr) -> gl.tensor
     """`floored`, and zero past the `tokens`."""
     g = w
     if DECAY != "log":
-        real = gl.arange(0, ROWS, ROW)[:, None] < tokens
+        real = gl.arange(0, ROWS, gl.SliceLayout(1, w.type.layout))[:, None] < tokens
         g = gl.where(real, activate(to_float32(w), DECAY), 0.0)
     return floored(g)
 

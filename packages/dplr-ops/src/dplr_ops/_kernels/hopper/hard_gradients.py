@@ -131,7 +131,9 @@ def _chunk_gradients(
     inward = pair_levels()
     for level in tl.range(1, LEVELS + 1, disable_licm=True):
         inward, later = orient(inward, level), is_later(level)
-        factor = decayed_factors(P, R, (early, k, a, b), parts, inward, level, gl.bfloat16)
+        p, r, factor = decayed_factors((early, k, a, b), parts, inward, level, gl.bfloat16)
+        P.store(p)
+        store_shared(R, r)
         pairs = ones_where(inward, "eq", level)
         dP, dR = _gathered(YY, YX, pairs, P, R), _gathered(transposed(YX), XX, pairs, P, R)
         to_middle.store(ones_where(inward, "gt", level))

@@ -1,5 +1,6 @@
 """`_kernels.levels` for up to 64 channels.
 
+The levels within 16 tokens take `mma.sync`.
 Chunks whose inverse is `BEYOND_FLOAT16` are left to the plain kernel.
 """
 
@@ -10,7 +11,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from dplr_ops._kernels.hopper.decay import log_decay, store_parts
 from dplr_ops._kernels.hopper.inverse import largest, store_inverse
-from dplr_ops._kernels.hopper.subchunk_decay import LEVELS, decayed_factors, orient, pair_levels
+from dplr_ops._kernels.hopper.subchunk_decay import (
+    LEVELS,
+    UPPER_LEVELS,
+    decayed_factors,
+    orient,
+    pair_levels,
+)
 from dplr_ops._kernels.inverse import BEYOND_FLOAT16, LARGEST_ENTRY, least_hard
 from dplr_ops._kernels.operands import Operands
 from dplr_ops._kernels.subchunk_decay import ones_where, own_items
@@ -29,6 +36,12 @@ from ops_common._kernels.launcher import launch
 from ops_common._kernels.releases import thread_barrier
 from ops_common._kernels.tile import Value, exp, to_bfloat16
 from ops_common._linear._kernels.chunks import chunk_at
+from ops_common._linear._kernels.hopper.blocks import (
+    block_diagonal,
+    block_pairs,
+    pair_indices,
+    zero_pairs,
+)
 from ops_common._linear._kernels.hopper.mma_tile import MMA_TILE, allocate, constant, masked
 
 
@@ -49,9 +62,11 @@ def _scores(tiles: Value, scale: gl.tensor, tokens: gl.tensor, DECAY: gl.constex
     parts, inward = store_parts(g, (w, low)), pair_levels()
     Aqk = gl.zeros([CHUNK, CHUNK], gl.bfloat16, MMA_TILE)
     mixed, Aab = Aqk, Aqk.to(gl.float16)
-    for level in tl.range(1, LEVELS + 1, disable_licm=True):
+    for level in tl.range(1, UPPER_LEVELS + 1, disable_licm=True):
         inward = orient(inward, level)
-        decayed_factors(P, R, (q, k, a, b), parts, inward, level, gl.float32)
+        p, r, _ = decayed_factors((q, k, a, b), parts, inward, level, gl.float32)
+        P.store(p)
+        store_shared(R, r)
         products = warpgroup_mma_wait(
             0, [wgmma_async(P, transposed(P)), wgmma_async(P, transposed(R))]
         )
@@ -64,6 +79,19 @@ def _scores(tiles: Value, scale: gl.tensor, tokens: gl.tensor, DECAY: gl.constex
         )
         Aab += pairs * warpgroup_mma_wait(0, [wgmma_async(R, transposed(R))]).to(gl.float16)
         thread_barrier()
+
+    i, j = pair_indices()
+    PP, PR, RR = zero_pairs(), zero_pairs(), zero_pairs()
+    for level in tl.range(UPPER_LEVELS + 1, LEVELS + 1, disable_licm=True):
+        inward, own = orient(inward, level), (i ^ j) >> LEVELS - level == 1
+        p, r, _ = decayed_factors((q, k, a, b), parts, inward, level, gl.float32)
+        PP = gl.where(own, block_pairs(p, p), PP)
+        PR = gl.where(own, block_pairs(p, r), PR)
+        RR = gl.where(own, block_pairs(r, r), RR)
+    Aqk += block_diagonal(PP, gl.bfloat16)
+    mixed += block_diagonal(PR, gl.bfloat16)
+    Aab += block_diagonal(RR, gl.float16)
+    thread_barrier()
     w.store(_with_diagonal(Aqk, own_k))
     q.store(_with_diagonal(mixed, own_b))
     store_shared(transposed(k), masked(mixed, "lt"))

@@ -2,7 +2,11 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from dplr_ops._kernels.decay import MILD, MILD_FIRST, headroom
 from dplr_ops._kernels.hopper.decay import decay_sums
@@ -18,12 +22,39 @@ from ops_common._kernels.hopper import (
     tma_descriptor,
     tma_load_tile,
     transposed,
-    wgmma_async,
 )
 from ops_common._kernels.launcher import launch
 from ops_common._kernels.tile import LOG2E, Value, to_float32
 from ops_common._linear._kernels.chunks import chunk_at
 from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, allocate
+
+
+@gluon.jit
+def _decay(
+    tiles: Value, totals: gl.tensor, channels: gl.tensor, tokens: gl.tensor, DECAY: gl.constexpr
+) -> Value:
+    """For 64 channels, write the totals and leave b̃ in its tile.
+
+    Return ã, and for each row a size that is above `MILD` if the chunk is hard.
+    """
+    w, a, b = tiles
+    first = gl.arange(0, CHUNK, ROW) == 0
+    i, j = gl.arange(0, CHUNK, ROW)[:, None], gl.arange(0, CHUNK, COLUMN)[None, :]
+    # Sums start at the second token. The first row's would be empty, so it takes the total.
+    share = gl.where(j == 0, 1.0, 0.0) - gl.where(i == 0, 1.0, 0.0)
+    g, sums = decay_sums(w, tokens, (share,), "ge", DECAY, w)
+    sums = sums[0]
+    gl.store(totals + j + 0 * i, sums, mask=(i == 0) & (j < channels))
+    readers, writers = to_float32(a.load(MMA_TILE)), to_float32(b.load(MMA_TILE))
+    half_total = largest(sums) * (32.0 / gl.maximum(tokens, 1))
+    sizes = gl.maximum(
+        gl.where(first, gl.maximum(half_total, largest(g) * (MILD / MILD_FIRST)), 0.0),
+        gl.maximum(largest(readers), largest(writers)) * (MILD / LARGEST_ENTRY),
+    )
+    sums = sums * gl.where(i == 0, 0.0, LOG2E) + headroom(CHUNK)
+    left = left_operand(readers * gl.exp2(sums - g * LOG2E), b)
+    store_shared(b, writers * gl.exp2(-sums))
+    return left, sizes
 
 
 @gluon.jit(do_not_specialize=["length", "heads", "key"])
@@ -38,42 +69,36 @@ def _dplr_prepare(
     length: gl.tensor,
     heads: gl.tensor,
     key: gl.tensor,
+    HALVES: gl.constexpr,
     DECAY: gl.constexpr,
 ) -> None:
     item = gl.program_id(0)
-    barriers = make_barriers(1, 1)
-    head, full = item % heads, barriers.index(0)
+    barriers, head = make_barriers(HALVES, 1), item % heads
     batch, start, stop = chunk_at(item // heads, chunk_bounds, length, CHUNK)
-    w_tile, a_tile, b_tile = allocate(w.dtype), allocate(a.dtype), allocate(b.dtype)
-    mbarrier.expect(full, 3 * w.block_type.nbytes)
-    tma_load_tile(w, full, w_tile, batch, head, start, stop)
-    tma_load_tile(a, full, a_tile, batch, head, start, stop)
-    tma_load_tile(b, full, b_tile, batch, head, start, stop)
-    mbarrier.wait(full, 0)
+    tiles: Value = ()
+    for half in gl.static_range(HALVES):
+        own, full = (allocate(w.dtype), allocate(a.dtype), allocate(b.dtype)), barriers.index(half)
+        mbarrier.expect(full, 3 * w.block_type.nbytes)
+        for i in gl.static_range(3):
+            tma_load_tile((w, a, b)[i], full, own[i], batch, head, start, stop, half * CHUNK)
+        tiles += (own,)
 
-    first = gl.arange(0, CHUNK, ROW) == 0
-    i, j = gl.arange(0, CHUNK, ROW)[:, None], gl.arange(0, CHUNK, COLUMN)[None, :]
-    # Sums start at the second token. The first row's would be empty, so it takes the total.
-    share = gl.where(j == 0, 1.0, 0.0) - gl.where(i == 0, 1.0, 0.0)
-    g, sums = decay_sums(w_tile, stop - start, (share,), "ge", DECAY, w_tile)
-    sums = sums[0]
-    row = totals + item.to(gl.int64) * key + j + 0 * i
-    gl.store(row, sums, mask=(i == 0) & (j < key))
-    readers, writers = to_float32(a_tile.load(MMA_TILE)), to_float32(b_tile.load(MMA_TILE))
-    half_total = largest(sums) * (32.0 / gl.maximum(stop - start, 1))
-    sizes = gl.maximum(
-        gl.where(first, gl.maximum(half_total, largest(g) * (MILD / MILD_FIRST)), 0.0),
-        gl.maximum(largest(readers), largest(writers)) * (MILD / LARGEST_ENTRY),
-    )
-    sums = sums * gl.where(i == 0, 0.0, LOG2E) + headroom(CHUNK)
-    left = left_operand(readers * gl.exp2(sums - g * LOG2E), b_tile)
-    store_shared(b_tile, writers * gl.exp2(-sums))
-    pairs, left = warpgroup_mma_wait(0, [wgmma_async(left, transposed(b_tile)), left])
-    b_tile._keep_alive()
+    pairs = gl.zeros([CHUNK, CHUNK], gl.float32, MMA_TILE)
+    sizes = gl.zeros([CHUNK], gl.float32, ROW)
+    for half in gl.static_range(HALVES):
+        mbarrier.wait(barriers.index(half), 0)
+        row = totals + item.to(gl.int64) * key + half * CHUNK
+        left, size = _decay(tiles[half], row, key - half * CHUNK, stop - start, DECAY)
+        adding = warpgroup_mma(
+            left, transposed(tiles[half][2]), pairs, use_acc=half > 0, is_async=True
+        )
+        pairs, left = warpgroup_mma_wait(0, [adding, left])
+        sizes = gl.maximum(sizes, size)
+        tiles[half][2]._keep_alive()
 
     is_hard = gl.max(sizes, 0) > MILD
     if not is_hard:
-        is_hard = store_inverse(pairs, inverses, a_tile, Tokens(batch, head, start, stop))
+        is_hard = store_inverse(pairs, inverses, tiles[-1][1], Tokens(batch, head, start, stop))
     gl.store(hard + item, chunk_kind(is_hard, stop - start))
     barriers._keep_alive()
 
@@ -89,6 +114,7 @@ def prepare(x: Operands) -> None:
         x.chunks.length,
         x.heads,
         x.key,
+        HALVES=x.width // 64,
         DECAY=x.p.decay,
         num_warps=4,
         maxnreg=128,

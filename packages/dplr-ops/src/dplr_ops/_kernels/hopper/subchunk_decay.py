@@ -6,11 +6,13 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from dplr_ops._kernels.hopper.decay import start_sums
 from dplr_ops._kernels.subchunk_decay import level_count, ones_where
-from ops_common._kernels.hopper import ROWS, left_operand, store_shared
-from ops_common._kernels.tile import Value, exp, to_type
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, masked
+from ops_common._kernels.hopper import ROWS, left_operand
+from ops_common._kernels.tile import Value, exp, to_float32, to_type
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, choose, masked
 
 LEVELS = gl.constexpr(level_count(ROWS.value))
+# The other levels' pairs lie within one warp's 16 tokens.
+UPPER_LEVELS = gl.constexpr(2)
 
 
 @gluon.jit
@@ -35,20 +37,14 @@ def orient(inward: gl.tensor, level: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def decayed_factors(
-    P: Value,
-    R: Value,
-    factors: Value,
-    parts: Value,
-    inward: gl.tensor,
-    level: gl.tensor,
-    DTYPE: gl.constexpr,
-) -> gl.tensor:
-    """Store a level's P and R, from the tiles of q', k, a and b. Their factor has `DTYPE`."""
-    weights = left_operand(ones_where(inward, "gt", level), P)
+    factors: Value, parts: Value, inward: gl.tensor, level: gl.tensor, DTYPE: gl.constexpr
+) -> Value:
+    """A level's P and R, from the tiles of q', k, a and b, and their factor. That has `DTYPE`."""
+    weights = left_operand(ones_where(inward, "gt", level), parts[0])
     summing, later = start_sums(weights, parts), is_later(level)
-    p = gl.where(later, factors[0].load(MMA_TILE), factors[1].load(MMA_TILE))
-    r = gl.where(later, factors[2].load(MMA_TILE), factors[3].load(MMA_TILE))
+    p = choose(later, factors[0].load(MMA_TILE), factors[1].load(MMA_TILE))
+    r = choose(later, factors[2].load(MMA_TILE), factors[3].load(MMA_TILE))
     factor = to_type(exp(warpgroup_mma_wait(0, [summing, weights])[0]), DTYPE)
-    P.store((p * factor).to(P.dtype))
-    store_shared(R, r * factor)
-    return factor
+    if gl.float32 == DTYPE:
+        p, r = to_float32(p), to_float32(r)
+    return (p * factor).to(gl.bfloat16), (r * factor).to(gl.bfloat16), factor

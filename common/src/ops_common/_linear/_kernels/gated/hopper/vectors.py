@@ -63,9 +63,15 @@ def share_vector(vectors: Value, stage: gl.tensor, WHICH: gl.constexpr, x: gl.te
 
 
 @gluon.jit
+def pair_decays(vectors: Value, stage: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    """D, from each row's G. Above the diagonal it may be infinite."""
+    return gl.exp2(sums[:, None] - read_vector(vectors, stage, G, COLUMN)[None, :])
+
+
+@gluon.jit
 def pair_factors(vectors: Value, stage: gl.tensor, sums: gl.tensor) -> gl.tensor:
-    """D times each column's rk, from each row's G. Above the diagonal it may be infinite."""
-    decay = gl.exp2(sums[:, None] - read_vector(vectors, stage, G, COLUMN)[None, :])
+    """D times each column's rk."""
+    decay = pair_decays(vectors, stage, sums)
     return decay * read_vector(vectors, stage, KEY_NORM, COLUMN)[None, :]
 
 

@@ -16,7 +16,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from dplr_ops._kernels.kda.gates import Gates, gate_input, load_gate, log_decay, strength
-from dplr_ops._kernels.kda.hopper import blocks
 from dplr_ops._kernels.kda.levels import CENTRE, in_level, is_bounded, is_later, to_middle
 from dplr_ops._kernels.kda.operands import Operands
 from dplr_ops._kernels.kda.prepare import store_factors
@@ -38,7 +37,15 @@ from ops_common._kernels.releases import reinterpret, thread_barrier
 from ops_common._kernels.tile import LOG2E, Value, to_bfloat16, to_float32
 from ops_common._linear._kernels.chunks import chunk_at
 from ops_common._linear._kernels.gated.vectors import TOTALS, open_vectors
-from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, allocate, masked
+from ops_common._linear._kernels.hopper import blocks
+from ops_common._linear._kernels.hopper.mma_tile import (
+    COLUMN,
+    MMA_TILE,
+    ROW,
+    allocate,
+    choose,
+    masked,
+)
 from ops_common._linear._kernels.hopper.solve_tril import invert, workspace
 from ops_common._linear._kernels.solve_tril import dither_rows
 
@@ -87,13 +94,7 @@ def _factor(weights: gl.tensor, g: Value) -> gl.tensor:
 @gluon.jit
 def _operands(q: gl.tensor, k: gl.tensor, factor: gl.tensor, HALF: gl.constexpr) -> Value:
     left, queries = to_bfloat16(k * factor), to_bfloat16(q * factor)
-    later = gl.where(is_later(gl.arange(0, CHUNK, ROW)[:, None], HALF), -1, 0).to(gl.int16)
-    # One instruction chooses two entries.
-    CHOOSE: gl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xCA;"
-    chosen = gl.inline_asm_elementwise(
-        CHOOSE, "=r,r,r,r", [later, queries, left], left.dtype, True, 2
-    )
-    return left, chosen
+    return left, choose(is_later(gl.arange(0, CHUNK, ROW)[:, None], HALF), queries, left)
 
 
 @gluon.jit
