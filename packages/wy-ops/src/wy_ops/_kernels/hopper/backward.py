@@ -19,6 +19,7 @@ from ops_common._kernels.hopper import (
     ROWS,
     Pipeline,
     allocate_tiles,
+    allocate_vector,
     consumer_release,
     make_barriers,
     make_pipeline,
@@ -48,7 +49,7 @@ from ops_common._linear._kernels.state_io import Block, StateIO, own_block, stat
 from ops_common._runtime.plans import opaque
 from ops_common._runtime.sizes import cdiv
 from wy_ops._kernels.hopper.gradients import Step, for_keys, for_queries
-from wy_ops._kernels.hopper.recurrence import Chunk, Work, advance, first_halves, work_of
+from wy_ops._kernels.hopper.recurrence import Chunk, Work, advance, first_halves, offer, work_of
 from wy_ops._kernels.operands import Operands, Scratch
 from wy_ops._kernels.vectors import TERMS
 from wy_ops._problems import DeltaRule
@@ -77,6 +78,7 @@ class Pipelines(NamedTuple):
     d_states: Pipeline
     states: Pipeline
     pairs: Pipeline
+    diagonals: Value
 
 
 @gluon.jit
@@ -121,6 +123,7 @@ def _chunk(p: Pipelines, step: gl.tensor) -> Chunk:
 def _recur(p: Pipelines, state_io: StateIO, segment: Segment, block: Block, count: Value) -> None:
     if count > 0:
         state = first_halves(state_io, segment, block)
+        offer(state[0], p.states, 0)
         for step in tl.range(count, disable_licm=True):
             x = _chunk(p, step)
             state = advance(state, x, p.states, p.updated.index(x.stage), step)
@@ -135,7 +138,18 @@ def _differentiate(
     for step in tl.range(count, disable_licm=True):
         x = _chunk(p, step)
         q, own = p.inputs.slots.q.index(x.stage), first + step.to(gl.int64) * stride
-        at = Step(x, q, p.inputs.slots.k, p.incoming, p.d_states, p.states, p.pairs, own, step)
+        at = Step(
+            x,
+            q,
+            p.inputs.slots.k,
+            p.incoming,
+            p.d_states,
+            p.states,
+            p.pairs,
+            p.diagonals,
+            own,
+            step,
+        )
         if KEYS:
             for_keys(at, L2NORM)
         else:
@@ -224,6 +238,7 @@ def _wy_backward(
         Pipeline(
             allocate_tiles(k.dtype, 1, CHUNK, CHUNK), make_barriers(1, 1), make_barriers(1, 1)
         ),
+        (allocate_vector(CHUNK), allocate_vector(CHUNK)),
     )
     gl.warp_specialize(
         [

@@ -62,14 +62,22 @@ from ops_common._linear._kernels.gated.vectors import (
     VECTORS,
     G,
 )
-from ops_common._linear._kernels.hopper.mma_tile import ROW, masked
+from ops_common._linear._kernels.hopper.mma_tile import ROW, masked, row_dots
 from ops_common._linear._kernels.hopper.solve_tril import workspace
 from ops_common._linear._kernels.hopper.state_io import keep_checkpoint, leave_state
 from ops_common._linear._kernels.segments import Packing, Segment, segment_at
 from ops_common._linear._kernels.state_io import Block, StateIO, own_block, state_operand
 from ops_common._runtime.sizes import cdiv
 from wy_ops._kernels.hopper.inverse import inverse_of, invert_for_first_pass
-from wy_ops._kernels.hopper.recurrence import Chunk, Work, advance, first_halves, half_of, work_of
+from wy_ops._kernels.hopper.recurrence import (
+    Chunk,
+    Work,
+    advance,
+    first_halves,
+    half_of,
+    offer,
+    work_of,
+)
 from wy_ops._kernels.operands import Operands
 
 
@@ -128,6 +136,7 @@ def _invert(p: Pipelines, saved: Value, at: Work) -> None:
 def _recur(p: Pipelines, state_io: StateIO, segment: Segment, block: Block, at: Work) -> None:
     if segment.exists:
         state = first_halves(state_io, segment, block)
+        offer(state[0], p.states, 0)
         for step in tl.range(at.count, disable_licm=True):
             stage = slot_and_phase(p.keys, step)[0]
             k, v = consumer_wait(p.keys, step), consumer_wait(p.updates, step)
@@ -154,8 +163,7 @@ def _read(p: Pipelines, out: Value, saved: Value, at: Work, scale: gl.tensor) ->
     staging = allocate_tiles(out.dtype, 1, CHUNK, K).index(0)
     for step in tl.range(at.count, disable_licm=True):
         q = consumer_wait(p.queries, step).load(mma_layout(K))
-        rq = gl.rsqrt(gl.sum(to_float32(q) * to_float32(q), 1) + 1e-6) * scale
-        rq = gl.convert_layout(rq, ROW)
+        rq = gl.rsqrt(row_dots(to_float32(q), to_float32(q)) + 1e-6) * scale
         k = consumer_wait(p.keys, step)
         stage, phase = slot_and_phase(p.keys, step)
         left = left_operand(q, transposed(k))
@@ -238,7 +246,7 @@ def _wy_forward(
             (_produce, (p, (q, k, v, vector_rows), at, heads, group)),
         ],
         [4, 4, 1],
-        [128, 152, 24],
+        [120, 152, 24],
     )
 
 

@@ -6,6 +6,9 @@ pairs, which multiply q and k as they are.
 dg's terms are the products of these sums with q or k, taken as each part is added. That needs
 neither QKᵀ nor KKᵀ. The tiles are strict triangles, and dP's diagonal is added last, since it has
 no share in dg and is far larger than the rest under strong decay.
+
+The kernel's loops come to about 60 KB of code, and its warps often wait for instructions. So
+rows are scaled and added on tensor cores, where that takes fewer instructions.
 """
 
 from typing import NamedTuple
@@ -36,12 +39,10 @@ from ops_common._linear._kernels.gated.hopper.vectors import (
     last_sum,
     pair_factors,
     read_vector,
-    share_vector,
     write_vector,
 )
 from ops_common._linear._kernels.gated.vectors import (
     BETA,
-    G_LOW,
     KEY_NORM,
     KEY_READ,
     KEY_WRITE,
@@ -50,12 +51,24 @@ from ops_common._linear._kernels.gated.vectors import (
     G,
     divisible,
 )
-from ops_common._linear._kernels.hopper.mma_tile import MMA_TILE, ROW, diagonal, lag, masked
+from ops_common._linear._kernels.hopper.blocks import (
+    add_rows,
+    block_pairs,
+    load_paired,
+    row_products,
+    row_weights,
+    zero_pairs,
+)
+from ops_common._linear._kernels.hopper.mma_tile import (
+    MMA_TILE,
+    ROW,
+    diagonal,
+    lag,
+    masked,
+    row_dots,
+)
 from wy_ops._kernels.hopper.recurrence import Chunk
 from wy_ops._kernels.vectors import D_BETA, KEY_OUTGOING, KEY_STATE, PAIRS, QUERY_STATE, THROUGH
-
-# dP's diagonal goes from one warpgroup to the other in this row, which bfloat16 has no use for.
-_DIAGONAL = G_LOW
 
 
 class Step(NamedTuple):
@@ -71,6 +84,8 @@ class Step(NamedTuple):
     states: Pipeline
     pairs: Pipeline
     """Its tile has dP. E is in the place of T."""
+    diagonals: Value
+    """They come with the pairs: dP's diagonal, and that times QKᵀ's."""
     terms: gl.tensor
     number: gl.tensor
 
@@ -96,30 +111,34 @@ def _halves(grad: gl.tensor) -> Value:
 
 
 @gluon.jit
+def _columns(tile: Value, HALF: gl.constexpr) -> Value:
+    return tile.slice(64 * HALF, 64, 1)
+
+
+@gluon.jit
 def _half(tile: Value, HALF: gl.constexpr) -> gl.tensor:
-    return to_float32(tile.slice(64 * HALF, 64, 1).load(MMA_TILE))
+    return to_float32(_columns(tile, HALF).load(MMA_TILE))
 
 
 @gluon.jit
 def _along(grad: gl.tensor, tile: Value) -> gl.tensor:
     """Each row's product with the tile's."""
     first, second = _halves(grad)
-    return gl.sum(first * _half(tile, 0), 1) + gl.sum(second * _half(tile, 1), 1)
+    return row_dots(first, _half(tile, 0)) + row_dots(second, _half(tile, 1))
 
 
 @gluon.jit
-def _add_diagonal(grad: gl.tensor, x: Chunk, own: Value, other: Value) -> Value:
+def _add_diagonal(grad: gl.tensor, at: Step, own: Value, other: Value) -> Value:
     """The halves of `grad + diagonal × other`, and the products with `own` before and after."""
-    parts, weight = _halves(grad), _row(x, _DIAGONAL)
-    before, cosine = gl.zeros_like(weight), gl.zeros_like(weight)
+    parts, weights = _halves(grad), row_weights(at.diagonals[0].load(ROW))
+    before = gl.zeros([64], gl.float32, ROW)
     results: Value = ()
     for half in gl.static_range(2):
-        rows, added = _half(own, half), _half(other, half)
-        before = pinned(before + gl.sum(parts[half] * rows, 1))
-        cosine = pinned(cosine + gl.sum(added * rows, 1))
-        results += (pinned(parts[half] + added * weight[:, None]),)
-        thread_barrier()
-    return results, before, before + weight * cosine
+        before = pinned(before + row_dots(parts[half], _half(own, half)))
+        results += (add_rows(parts[half], weights, _columns(other, half)),)
+    after = before + at.diagonals[1].load(ROW)
+    thread_barrier()
+    return results, before, after
 
 
 @gluon.jit
@@ -127,11 +146,10 @@ def _finish(
     target: Value, parts: Value, rows: Value, along: gl.tensor, L2NORM: gl.constexpr
 ) -> None:
     """Store a gradient, less `along` times its `rows`."""
+    weights = row_weights(-along)
     for half in gl.static_range(2):
-        result = parts[half]
-        if L2NORM:
-            result -= _half(rows, half) * along[:, None]
-        target.slice(64 * half, 64, 1).store(result.to(target.dtype))
+        result = add_rows(parts[half], weights, _columns(rows, half)) if L2NORM else parts[half]
+        _columns(target, half).store(result.to(target.dtype))
 
 
 @gluon.jit
@@ -143,14 +161,21 @@ def _any_small(x: Chunk) -> gl.tensor:
 
 @gluon.jit
 def _share_pairs(at: Step, d_out: Value, z: Value) -> None:
-    """Store dP and E, and write D_BETA."""
+    """Store dP, E and the diagonals, and write D_BETA."""
     x, u = at.x, transposed(at.x.v)
     pairing = wgmma_async(d_out, u)
+    scores = zero_pairs()
+    for half in gl.static_range(2):
+        keys = load_paired(_columns(x.k, half))
+        scores = block_pairs(_columns(at.q, half).load(MMA_TILE), keys, scores)
+    own_score = pinned(row_products(scores))
     factors = pinned(pair_factors(x.vectors, x.stage, _row(x, G)))
     beta, rk, rq = _row(x, BETA), _row(x, KEY_NORM), _row(x, QUERY_NORM)
     dp = warpgroup_mma_wait(0, [pairing])
     pairing = wgmma_async(z, u)
-    share_vector(x.vectors, x.stage, _DIAGONAL, diagonal(dp) * rq * rk)
+    weight = diagonal(dp) * rq * rk
+    at.diagonals[0].store(weight)
+    at.diagonals[1].store(weight * own_score)
     at.pairs.slots.index(0).store(masked((dp * factors * rq[:, None]).to(x.k.dtype), "gt"))
     e = warpgroup_mma_wait(0, [pairing])
     large, d_beta = divisible(beta), diagonal(e) / (beta * beta)
@@ -188,7 +213,7 @@ def for_queries(at: Step, scale: gl.tensor, L2NORM: gl.constexpr) -> None:
     write_vector(at.terms, THROUGH, diagonal(overlap) * gl.exp2(last_sum(x.vectors, x.stage)))
     grad = warpgroup_mma_wait(0, [adding])
 
-    parts, reads, along = _add_diagonal(grad, x, at.q, x.k)
+    parts, reads, along = _add_diagonal(grad, at, at.q, x.k)
     write_vector(at.terms, QUERY_STATE, reads)
     rq = gl.where(scale != 0, _row(x, QUERY_NORM) / scale, 0.0)
     # The other warpgroup releases the pairs when it has done with q too.
@@ -199,9 +224,9 @@ def for_queries(at: Step, scale: gl.tensor, L2NORM: gl.constexpr) -> None:
 @gluon.jit
 def _add_outgoing(grad: gl.tensor, x: Chunk, h: Value, HALF: gl.constexpr) -> Value:
     """Add half of ρ UH, whose columns would not all fit in registers. Return its product with k."""
-    part = warpgroup_mma_wait(0, [wgmma_async(x.v, h.slice(64 * HALF, 64, 1))])
+    part = warpgroup_mma_wait(0, [wgmma_async(x.v, _columns(h, HALF))])
     rho = _row(x, KEY_WRITE)
-    along = pinned(gl.sum(part * _half(x.k, HALF), 1) * rho)
+    along = pinned(row_dots(part, _half(x.k, HALF)) * rho)
     return pinned(grad + part * rho[:, None]), along
 
 
@@ -224,7 +249,7 @@ def for_keys(at: Step, L2NORM: gl.constexpr) -> None:
     reads = _along(grad, x.k)
     adding = warpgroup_mma(transposed(x.inverse), x.k, grad, is_async=True)
     grad = warpgroup_mma_wait(0, [warpgroup_mma(transposed(dp), at.q, adding, is_async=True)])
-    parts, total, along = _add_diagonal(grad, x, x.k, at.q)
+    parts, total, along = _add_diagonal(grad, at, x.k, at.q)
     write_vector(at.terms, PAIRS, reads - (total - reads) + beta * recalled)
     mbarrier.arrive(at.pairs.empty.index(0))
 

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from ops_common._kernels.hopper import (
     allocate_tiles,
     make_barriers,
+    pinned,
     store_shared,
     tma_descriptor,
     tma_load_tile,
@@ -30,7 +31,7 @@ from ops_common._linear._kernels.gated.hopper.vectors import (
     chunks_to_scan,
     copy_vectors,
     last_sum,
-    pair_factors,
+    pair_decays,
     read_vector,
     share_vector,
     vector_descriptor,
@@ -44,7 +45,7 @@ from ops_common._linear._kernels.gated.vectors import (
     G,
     open_vectors,
 )
-from ops_common._linear._kernels.hopper.mma_tile import ROW, allocate, diagonal
+from ops_common._linear._kernels.hopper.mma_tile import COLUMN, ROW, allocate, diagonal
 from ops_common._linear._kernels.hopper.solve_tril import invert, workspace
 from ops_common._linear._kernels.segments import Packing, segment_at
 from ops_common._linear._kernels.solve_tril import dither_rows
@@ -63,6 +64,7 @@ def inverse_of(k: Value, vectors: Value, stage: gl.tensor, saved: Value, scratch
     scoring = wgmma_async(k, transposed(k))
     sums, beta = read_vector(vectors, stage, G, ROW), read_vector(vectors, stage, BETA, ROW)
     gamma, rho = gl.exp2(sums), gl.exp2(last_sum(vectors, stage) - sums)
+    decay = pinned(pair_decays(vectors, stage, sums))
     gram = warpgroup_mma_wait(0, [scoring])
     rk = gl.rsqrt(diagonal(gram) + 1e-6)
     share_vector(vectors, stage, KEY_NORM, rk)
@@ -73,8 +75,9 @@ def inverse_of(k: Value, vectors: Value, stage: gl.tensor, saved: Value, scratch
         write_vector(saved, KEY_READ, gamma * rk)
         write_vector(saved, KEY_WRITE, rho * rk)
         tma.store_wait(1)
+    lower = gram * decay * (-beta * rk)[:, None]
     thread_barrier()
-    lower = gram * (-beta * rk)[:, None] * pair_factors(vectors, stage, sums)
+    lower *= read_vector(vectors, stage, KEY_NORM, COLUMN)[None, :]
     return dither_rows(invert(lower, scratch), gl.arange(0, 64, ROW), k.dtype)
 
 

@@ -15,6 +15,7 @@ from ops_common._kernels.hopper import (
     left_operand,
     producer_acquire,
     producer_commit,
+    store_shared,
     transposed,
     wgmma_async,
 )
@@ -80,34 +81,43 @@ def _column(x: Chunk, WHICH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _update(recalled: gl.tensor, x: Chunk, HALF: gl.constexpr) -> gl.tensor:
-    """Store one half's U, from its KS, and return ρ U."""
-    tile = transposed(x.v.slice(HALF * ROWS, ROWS, 1))
-    residual = to_float32(tile.load(MMA_TILE)) - recalled * _column(x, KEY_READ)
-    residual = left_operand(residual * _column(x, BETA), x.inverse)
+def _residual(recalled: gl.tensor, x: Chunk, HALF: gl.constexpr) -> gl.tensor:
+    """One half's β(V − γ KS)."""
+    v = to_float32(transposed(x.v.slice(HALF * ROWS, ROWS, 1)).load(MMA_TILE))
+    return left_operand((v - recalled * _column(x, KEY_READ)) * _column(x, BETA), x.inverse)
+
+
+@gluon.jit
+def _update(residual: gl.tensor, x: Chunk, HALF: gl.constexpr) -> gl.tensor:
+    """Store one half's U in the place of its V, and return ρ U."""
     u = warpgroup_mma_wait(0, [wgmma_async(residual, transposed(x.inverse)), residual])[0]
-    tile.store(u.to(tile.dtype))
+    transposed(x.v.slice(HALF * ROWS, ROWS, 1)).store(u.to(x.v.dtype))
     return left_operand(u * _column(x, KEY_WRITE), x.k)
+
+
+@gluon.jit
+def offer(first: gl.tensor, states: Pipeline, step: Value) -> None:
+    """Store the first half of a step's S."""
+    producer_acquire(states, step)
+    store_shared(states.slots.index(0).slice(0, ROWS), first)
 
 
 @gluon.jit
 def advance(state: Value, x: Chunk, states: Pipeline, updated: Value, step: gl.tensor) -> Value:
     """One chunk. S goes through `states`, and U is ready at the barrier `updated`."""
-    producer_acquire(states, step)
     tile = states.slots.index(0)
     halves = tile.slice(0, ROWS), tile.slice(ROWS, ROWS)
-    halves[0].store(state[0].to(tile.dtype))
+    recalling = wgmma_async(halves[0], transposed(x.k))
     halves[1].store(state[1].to(tile.dtype))
     producer_commit(states.full.index(0))
-
-    recalling = wgmma_async(halves[0], transposed(x.k))
     total = gl.exp2(last_sum(x.vectors, x.stage))
     first, second = state[0] * total, state[1] * total
-    written = _update(warpgroup_mma_wait(0, [recalling]), x, 0)
+    written = _update(_residual(warpgroup_mma_wait(0, [recalling]), x, 0), x, 0)
     recalling = wgmma_async(halves[1], transposed(x.k))
     writing = warpgroup_mma(written, x.k, first, is_async=True)
     recalled, first, written = warpgroup_mma_wait(0, [recalling, writing, written])
-    written = _update(recalled, x, 1)
+    written = _update(_residual(recalled, x, 1), x, 1)
     writing = warpgroup_mma(written, x.k, second, is_async=True)
     producer_commit(updated)
+    offer(first, states, step + 1)
     return first, warpgroup_mma_wait(0, [writing, written])[0]
