@@ -29,7 +29,7 @@ CASES = [
     (EVA, torch.bfloat16, 128, 128, ALL_EVA),
     (EVA, torch.bfloat16, 100, 40, ALL_EVA),
     (EVA, torch.float16, 72, 100, {"_eva_forward"}),
-    (EVA, torch.bfloat16, 64, 24, ALL_EVA - {"_eva_grad_q"}),
+    (EVA, torch.bfloat16, 64, 24, ALL_EVA),
     (GATED, torch.bfloat16, 128, 128, ALL_GATED),
     (GATED, torch.bfloat16, 72, 100, ALL_GATED),
     (GATED, torch.bfloat16, 96, 192, ALL_GATED - {"_wy_inverses", "_chain"}),
@@ -123,6 +123,7 @@ def test_both_twins_are_accurate_and_alike(name, dtype, key, value, twins, packe
 
 FAMILIES = {
     "eva": (EVA, 128, torch.bfloat16),
+    "narrow_eva": (EVA, 64, torch.bfloat16),
     "gated": (GATED, 128, torch.bfloat16),
     "dplr": (DPLR, 64, torch.bfloat16),
     "wide_dplr": (DPLR, 128, torch.bfloat16),

@@ -191,7 +191,9 @@ def keep_order(pipeline: Pipeline, count: Value) -> None:
 
 
 @gluon.jit
-def consumer_release(pipeline: Pipeline, count: Value, READERS: gl.constexpr = 1) -> None:
+def consumer_release(
+    pipeline: Pipeline, count: Value, READERS: gl.constexpr = 1, pred: Value = True
+) -> None:
     """The whole warpgroup must have waited for its products with the tile.
 
     Whatever it loaded from the tile must have gone into such a product, or be followed by
@@ -200,7 +202,9 @@ def consumer_release(pipeline: Pipeline, count: Value, READERS: gl.constexpr = 1
     A consumer that alone reads a tile of a shared pipeline releases it for all the `READERS`.
     """
     thread_barrier()
-    mbarrier.arrive(pipeline.empty.index(slot_and_phase(pipeline, count)[0]), count=READERS)
+    mbarrier.arrive(
+        pipeline.empty.index(slot_and_phase(pipeline, count)[0]), count=READERS, pred=pred
+    )
 
 
 @gluon.jit

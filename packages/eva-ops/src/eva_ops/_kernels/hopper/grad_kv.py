@@ -130,36 +130,72 @@ def _produce(
 
 
 @gluon.jit
+def _start_sums(grads: Value, step: Value, pipelines: Value) -> Value:
+    """Add to dk and dv. `step` is a step's dS, its P and its count."""
+    _, _, stream, d_outs, _ = pipelines
+    stage = slot_and_phase(stream, step[2])[0]
+    dk = warpgroup_mma(step[0], stream.slots.index(stage), grads[0], is_async=True)
+    return (
+        dk,
+        warpgroup_mma(step[1], d_outs.index(stage), grads[1], is_async=True),
+        step[0],
+        step[1],
+    )
+
+
+@gluon.jit
+def _rounded(step: Value, like: Value) -> Value:
+    return left_operand(step[0], like), left_operand(step[1], like), step[2]
+
+
+@gluon.jit
+def _add_step(grads: Value, step: Value, pipelines: Value, like: Value) -> Value:
+    grads = warpgroup_mma_wait(0, _start_sums(grads, _rounded(step, like), pipelines))[:2]
+    consumer_release(pipelines[2], step[2])
+    return grads
+
+
+@gluon.jit
 def _step(
     grads: Value,
+    last: Value,
     tiles: Value,
     pipelines: Value,
     count: Value,
     scale2: Value,
     DIAGONAL: gl.constexpr,
 ) -> Value:
+    """Heads of 64 have the registers to leave a step's sums for the next, under its exponentials.
+
+    `last` is the step that has left them. At first it has zeros, and this step's count.
+    """
     _, _, stream, d_outs, vectors = pipelines
     k, v = tiles
     COLUMN: gl.constexpr = gl.SliceLayout(0, _SCORES)
+    DEFERRED: gl.constexpr = 2 if k.shape[1] == 64 else 0
+    operands = _rounded(last, k)
     q, stage = consumer_wait(stream, count), slot_and_phase(stream, count)[0]
     d_out = d_outs.index(stage)
     # A load would wait behind the products' reads of shared memory.
     lse = vectors.index(2 * stage).load(COLUMN)[None, :]
     scoring, weighing = wgmma_async(k, transposed(q)), wgmma_async(v, transposed(d_out))
-    scores = warpgroup_mma_wait(1, [scoring]) * scale2 - lse
+    if DEFERRED:
+        sums = _start_sums(grads, operands, pipelines)
+    scores = warpgroup_mma_wait(DEFERRED + 1, [scoring]) * scale2 - lse
     delta = vectors.index(2 * stage + 1).load(COLUMN)[None, :]
     p = gl.exp2(scores)
     if DIAGONAL:
         keys = gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES))[:, None]
         p = gl.where(gl.arange(0, ROWS, COLUMN)[None, :] >= keys, p, 0.0)
     keep_order(stream, count)
-    dp, p = warpgroup_mma_wait(0, [weighing, p])
-    ds, p = left_operand(p * (dp - delta), q), left_operand(p, q)
-    dk = warpgroup_mma(ds, q, grads[0], is_async=True)
-    dv = warpgroup_mma(p, d_out, grads[1], is_async=True)
-    dk, dv, ds, p = warpgroup_mma_wait(0, [dk, dv, ds, p])
-    consumer_release(stream, count)
-    return dk, dv
+    dp, p = warpgroup_mma_wait(DEFERRED, [weighing, p])
+    own = p * (dp - delta), p, count
+    if DEFERRED:
+        grads = warpgroup_mma_wait(0, sums)[:2]
+        consumer_release(stream, last[2], pred=last[2] < count)
+        return grads, own
+    else:
+        return _add_step(grads, own, pipelines, k), last
 
 
 @gluon.jit
@@ -184,10 +220,14 @@ def _consume(pipelines: Value, tensors: Value, pooling: Value, HALF: gl.constexp
             zeros = gl.zeros([ROWS, D], gl.float32, mma_layout(D))
             grads = zeros, zeros
         k, v = consumer_wait(held, own), consumer_wait(held, own + 1)
+        nothing = gl.zeros([ROWS, ROWS], gl.float32, _SCORES)
+        last = nothing, nothing, count
         for DIAGONAL in gl.static_range(2):
             for _ in tl.range(group if DIAGONAL else (steps - 1 - HALF) * group, disable_licm=True):
-                grads = _step(grads, (k, v), pipelines, count, scale * LOG2E, DIAGONAL)
+                grads, last = _step(grads, last, (k, v), pipelines, count, scale * LOG2E, DIAGONAL)
                 count += 1
+        if D == 64:
+            grads = _add_step(grads, last, pipelines, k)
         for _ in range(HALF * group):
             consumer_wait(stream, count)
             consumer_release(stream, count)
