@@ -157,11 +157,12 @@ def test_lengths_around_a_tile(op, length):
     runs=st.lists(st.tuples(st.integers(0, 3), st.integers(1, 900)), min_size=1, max_size=4),
     by_ids=st.booleans(),
     group=st.sampled_from([1, 5]),
+    size=st.sampled_from([64, 128]),
 )
-def test_eva_in_any_layout(chunk, per_window, runs, by_ids, group):
+def test_eva_in_any_layout(chunk, per_window, runs, by_ids, group, size):
     op = Op(EVA, "triton", "cuda", torch.bfloat16)
     ids, lengths = torch.tensor([(9, 2 * chunk * per_window + 40), *runs], device="cuda").T
-    example = op.example(length=int(lengths.sum()), key=128, value=128, heads=2, group=group)
+    example = op.example(length=int(lengths.sum()), key=size, value=size, heads=2, group=group)
     example = example.replace(window_size=chunk * per_window, chunk_size=chunk)
     if by_ids:
         example = example.replace(doc_ids=ids.repeat_interleave(lengths)[None])
@@ -214,6 +215,21 @@ def test_broadcast_heads(op, name):
 def test_a_plain_backward_after_a_twins_forward(op):
     example = op.example(batch=3)
     results = op.run(example, incoming=lambda i, x: odd_batch_stride(cotangent(i, x)))
+    require(measure(results, op.reference, example))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "key"), [(torch.bfloat16, 128), (torch.float16, 64)], ids=str)
+def test_dplrs_settings_may_change_before_the_backward(dtype, key):
+    op = Op(DPLR, "triton", "cuda", dtype)
+    example = example_of(op, True, 400, key=key)
+    with contextlib.ExitStack() as stack:
+
+        def incoming(i, x):
+            stack.enter_context(plain_kernels())
+            return cotangent(i, x)
+
+        results = op.run(example, incoming=incoming)
     require(measure(results, op.reference, example))
 
 

@@ -60,8 +60,9 @@ def test_compiles_within_shared_memory(card, itemsize, width, variant):
     with compiling_for(card) as kernels:
         differentiate(triton_op, example.arguments)
     launched = {kernel.name for kernel in kernels}
-    assert any(name.endswith("_scan") for name in launched)
-    assert any(name.endswith("_gradients") for name in launched)
+    assert launched & {"_dplr_scan", "_dplr_wide_scan"}
+    both_kinds = {"_dplr_gradients", "_dplr_hard_gradients"} <= launched
+    assert both_kinds != ("_dplr_float16_gradients" in launched)
     assert defects(kernels, card) == []
     assert not any("tcgen05.mma" in kernel.asm.get("ptx", "") for kernel in kernels)
 

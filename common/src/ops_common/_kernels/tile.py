@@ -174,7 +174,7 @@ def compiled_for(capability: int) -> bool:
 
 @triton.jit
 def prefetch(addresses: tl.tensor) -> None:
-    """Start bringing these addresses' 128-byte lines into L2. No address is a fault."""
+    """Start bringing these addresses' 128-byte lines into L2. An invalid address is ignored."""
     if compiled_for(9):
         PTX: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
         tl.inline_asm_elementwise(PTX, "=r,l", [addresses], tl.int32, is_pure=False, pack=1)

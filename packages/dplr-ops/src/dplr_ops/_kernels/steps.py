@@ -187,6 +187,7 @@ def _prefetch(x: ScanRows, start: tl.tensor, stop: tl.tensor, K: tl.constexpr) -
     )
     for n in tl.static_range(len(sources)):
         if not isinstance(sources[n][0], tl.tensor_descriptor):
+            # In a matrix, the first half of the rows has nothing in the second half of the columns.
             column = half * (K // 2) if n < 4 else half * (i & CHUNK // 2)
             prefetch(sources[n][0] + index * sources[n][1] + column)
 

@@ -101,8 +101,8 @@ def invert(lower: gl.tensor, scratch: Value) -> gl.tensor:
     scratch[0].store(lower)
     rounded = on_registers(_DIAGONAL_BLOCKS, lower)
 
-    # With T's diagonal blocks inverted, each level adds T N T below them. N is zero in half of its
-    # rows and columns, so each product sums over only 32.
+    # Each level adds T N T below T's diagonal blocks. It uses only N's blocks between two halves,
+    # which lie in 32 of its rows and 32 of its columns, so each product sums over 32.
     store_shared(scratch[1], rounded)
     early, late = halves(rounded)
     bridge = _add_products(None, (halves(early)[1], halves(late)[1]), scratch[0], (16, 48))

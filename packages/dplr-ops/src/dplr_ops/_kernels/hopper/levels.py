@@ -13,7 +13,6 @@ from dplr_ops._kernels.hopper.decay import log_decay, store_parts
 from dplr_ops._kernels.hopper.inverse import largest, store_inverse
 from dplr_ops._kernels.hopper.subchunk_decay import (
     LEVELS,
-    UPPER_LEVELS,
     decayed_factors,
     orient,
     pair_levels,
@@ -44,6 +43,9 @@ from ops_common._linear._kernels.hopper.blocks import (
 )
 from ops_common._linear._kernels.hopper.mma_tile import MMA_TILE, allocate, constant, masked
 
+# These levels pair the tokens of different warps.
+_UPPER_LEVELS = gl.constexpr(2)
+
 
 @gluon.jit
 def _with_diagonal(x: gl.tensor, own: gl.tensor) -> gl.tensor:
@@ -62,7 +64,7 @@ def _scores(tiles: Value, scale: gl.tensor, tokens: gl.tensor, DECAY: gl.constex
     parts, inward = store_parts(g, (w, low)), pair_levels()
     Aqk = gl.zeros([CHUNK, CHUNK], gl.bfloat16, MMA_TILE)
     mixed, Aab = Aqk, Aqk.to(gl.float16)
-    for level in tl.range(1, UPPER_LEVELS + 1, disable_licm=True):
+    for level in tl.range(1, _UPPER_LEVELS + 1, disable_licm=True):
         inward = orient(inward, level)
         p, r, _ = decayed_factors((q, k, a, b), parts, inward, level, gl.float32)
         P.store(p)
@@ -82,7 +84,7 @@ def _scores(tiles: Value, scale: gl.tensor, tokens: gl.tensor, DECAY: gl.constex
 
     i, j = pair_indices()
     PP, PR, RR = zero_pairs(), zero_pairs(), zero_pairs()
-    for level in tl.range(UPPER_LEVELS + 1, LEVELS + 1, disable_licm=True):
+    for level in tl.range(_UPPER_LEVELS + 1, LEVELS + 1, disable_licm=True):
         inward, own = orient(inward, level), (i ^ j) >> LEVELS - level == 1
         p, r, _ = decayed_factors((q, k, a, b), parts, inward, level, gl.float32)
         PP = gl.where(own, block_pairs(p, p), PP)

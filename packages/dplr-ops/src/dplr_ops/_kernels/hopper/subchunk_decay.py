@@ -11,8 +11,6 @@ from ops_common._kernels.tile import Value, exp, to_float32, to_type
 from ops_common._linear._kernels.hopper.mma_tile import COLUMN, MMA_TILE, ROW, choose, masked
 
 LEVELS = gl.constexpr(level_count(ROWS.value))
-# The other levels' pairs lie within one warp's 16 tokens.
-UPPER_LEVELS = gl.constexpr(2)
 
 
 @gluon.jit

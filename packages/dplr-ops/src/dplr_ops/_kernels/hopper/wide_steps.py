@@ -1,8 +1,8 @@
 """One chunk of a scan for keys of 65 to 128, with `_kernels.steps`' equations transposed.
 
 Two warpgroups hold a `[V, K]` state, which is the left operand of its products. Names are the
-forward's: in reverse, the tiles Q and A hold k and b, and K and B hold q and a. Two stages fill
-nearly all of shared memory, so their tiles are reused:
+forward's: in reverse, the tiles Q and A hold k and b, K and B hold q and a, and Aak and Aqb swap.
+Two stages fill nearly all of shared memory, so their tiles are reused:
 
     Q, K, A, B    are decayed in place
     W             takes Aak and Aqk

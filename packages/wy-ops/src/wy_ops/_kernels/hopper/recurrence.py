@@ -104,7 +104,10 @@ def offer(first: gl.tensor, states: Pipeline, step: Value) -> None:
 
 @gluon.jit
 def advance(state: Value, x: Chunk, states: Pipeline, updated: Value, step: gl.tensor) -> Value:
-    """One chunk. S goes through `states`, and U is ready at the barrier `updated`."""
+    """One chunk. S goes through `states`, and U is ready at the barrier `updated`.
+
+    It ends by waiting for the readers of S, to `offer` the next step's. The caller offers step 0's.
+    """
     tile = states.slots.index(0)
     halves = tile.slice(0, ROWS), tile.slice(ROWS, ROWS)
     recalling = wgmma_async(halves[0], transposed(x.k))

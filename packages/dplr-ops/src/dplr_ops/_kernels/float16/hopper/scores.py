@@ -213,9 +213,10 @@ def _dplr_scores(
 
 
 def matrices(x: Operands, forward: bool) -> None:
-    """The backward's scores hold the scale. The forward also writes T and each chunk's total decay.
+    """Write Aqk, Aqb and Aak. The backward's hold the scale.
 
-    It marks every chunk as hard, for a backward on the plain kernels.
+    The forward also writes T and each chunk's total decay, and marks every chunk as hard, for a
+    backward on the plain kernels.
     """
     targets = [*x.scores, x.saved.inverses] if forward else x.scores
     launch(
