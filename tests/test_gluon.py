@@ -29,7 +29,7 @@ CASES = [
     (EVA, torch.bfloat16, 128, 128, ALL_EVA),
     (EVA, torch.bfloat16, 100, 40, ALL_EVA),
     (EVA, torch.float16, 72, 100, {"_eva_forward"}),
-    (EVA, torch.bfloat16, 64, 24, ALL_EVA),
+    (EVA, torch.bfloat16, 64, 24, ALL_EVA - {"_eva_grad_q"}),
     (GATED, torch.bfloat16, 128, 128, ALL_GATED),
     (GATED, torch.bfloat16, 72, 100, ALL_GATED),
     (GATED, torch.bfloat16, 96, 192, ALL_GATED - {"_wy_inverses", "_chain"}),

@@ -42,7 +42,7 @@ _FLOAT32 = {
 _HOPPER = {
     (2, 64): _entry(
         Config(128, 64, 4, 3, gluon=True),
-        Config(128, 64, 8, 3, registers=128, gluon=True),
+        Config(128, 64, 8, 3, registers=128),
         Config(64, 64, 4, 4, gluon=True),
         descriptors=True,
     ),

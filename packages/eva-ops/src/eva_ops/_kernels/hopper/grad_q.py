@@ -12,7 +12,6 @@ from eva_ops._kernels.operands import Operands
 from ops_common._kernels.hopper import (
     COALESCED,
     ROWS,
-    Pipeline,
     addresses,
     consumer_release,
     consumer_wait,
@@ -21,7 +20,6 @@ from ops_common._kernels.hopper import (
     make_pipeline,
     mma_layout,
     pinned,
-    slot_and_phase,
     store_via_shared,
     transposed,
     wgmma_async,
@@ -32,26 +30,11 @@ from ops_common._kernels.tile import LOG2E, Value, open_rows
 
 
 @gluon.jit
-def _keys(stream: Pipeline, count: Value) -> Value:
-    return stream.slots.index(slot_and_phase(stream, count)[0])
-
-
-@gluon.jit
-def _add_step(grad: gl.tensor, ds: gl.tensor, stream: Pipeline, count: Value) -> gl.tensor:
-    k = _keys(stream, count)
-    ds = left_operand(ds, k)
-    grad, ds = warpgroup_mma_wait(0, [warpgroup_mma(ds, k, grad, is_async=True), ds])
-    consumer_release(stream, count)
-    return grad
-
-
-@gluon.jit
 def _consume(pipelines: Value, staging: Value, tensors: Value, HALF: gl.constexpr) -> None:
     work_pipeline, held, stream = pipelines
     out, dq, lse, statistics, scale, heads, length = tensors
     D: gl.constexpr = stream.slots.shape[2]
     SCORES: gl.constexpr = mma_layout(TILE)
-    DEFERRED: gl.constexpr = 1 if D == 64 else 0
     rows = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
     columns = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
     done, count = 0, 0
@@ -70,33 +53,23 @@ def _consume(pipelines: Value, staging: Value, tensors: Value, HALF: gl.constexp
         gl.store(statistics + 2 * queries + 1, delta, mask=real)
 
         grad = gl.zeros([ROWS, D], gl.float32, mma_layout(D))
-        # Heads of 64 have the registers to leave a step's product with k for the next, under its
-        # exponentials. The first step's takes zeros.
-        ds, last = gl.zeros([ROWS, TILE], gl.float32, SCORES), count
         for WHOLE in gl.static_range(2):
             for step in range(work.whole if WHOLE else 1 + gl.minimum(work.partial, 1)):
-                left, k = left_operand(ds, q), consumer_wait(stream, count)
+                k = consumer_wait(stream, count)
                 scoring = wgmma_async(q, transposed(k))
                 weighing = wgmma_async(do, transposed(consumer_wait(stream, count + 1)))
-                if DEFERRED:
-                    adding = warpgroup_mma(left, _keys(stream, last), grad, is_async=True)
-                scores = warpgroup_mma_wait(DEFERRED + 1, [scoring])
-                p = gl.exp2(scores * (scale * LOG2E) - log_total[:, None])
+                p = gl.exp2(warpgroup_mma_wait(1, [scoring]) * (scale * LOG2E) - log_total[:, None])
                 keep_order(stream, count)
-                dp, p = warpgroup_mma_wait(DEFERRED, [weighing, p])
+                dp, p = warpgroup_mma_wait(0, [weighing, p])
                 consumer_release(stream, count + 1)
                 ds = p * (dp - delta[:, None])
                 if not WHOLE:
                     seen = gl.where(step == 0, rows + 1, work.partial)[:, None]
                     ds = pinned(gl.where(columns < seen, ds, 0.0))
-                if DEFERRED:
-                    grad, left = warpgroup_mma_wait(0, [adding, left])
-                    consumer_release(stream, last, pred=last < count)
-                else:
-                    grad = _add_step(grad, ds, stream, count)
-                last, count = count, count + 2
-        if DEFERRED:
-            grad = _add_step(grad, ds, stream, last)
+                ds = left_operand(ds, k)
+                grad, ds = warpgroup_mma_wait(0, [warpgroup_mma(ds, k, grad, is_async=True), ds])
+                consumer_release(stream, count)
+                count += 2
 
         consumer_release(held, own)
         consumer_release(held, own + 1)
@@ -133,7 +106,7 @@ def _eva_grad_q(
     work_pipeline, held, stream = (
         make_work_pipeline(FIELDS),
         make_pipeline(q, 4, 1),
-        make_pipeline(k, 512 // k.block_shape[4], 2),
+        make_pipeline(k, 4, 2),
     )
     context = held, stream, (q, d_out), (k, v), (pooled_k, pooled_v), group
     staging = gl.allocate_shared_memory(q.dtype, [2, ROWS, q.block_shape[4]], SHARED)
