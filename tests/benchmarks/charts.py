@@ -65,7 +65,8 @@ def lines(rows: Rows, curve: str, across: str, labels: dict[str, str]) -> Figure
             for contender, result in row["results"].items():
                 found = [x for x in result.get(curve, []) if quantity in x]
                 places = [x["at"] if curve == "lengths" else str(x["at"]) for x in found]
-                axes.plot(places, [x[quantity] for x in found], "o-", label=contender)
+                if found:
+                    axes.plot(places, [x[quantity] for x in found], "o-", label=contender)
             axes.set(title=name, xlabel=across, ylabel=label, yscale="log")
             if curve == "lengths":
                 axes.set_xscale("log")
