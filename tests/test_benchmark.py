@@ -274,7 +274,7 @@ def test_charts_leave_out_what_failed(tmp_path):
     rows = {"E1": {"floor": floor, "results": {"a": good, "b": {"failure": "no memory"}}}}
     assert [[bar.get_width() for bar in x.patches] for x in charts.times(rows).axes] == [[1], [3]]
     (axes,) = charts.lines(rows, "lengths", "tokens", {"peak_mib": "MiB"}).axes
-    assert [line.get_xydata().tolist() for line in axes.lines] == [[[2048, 2]], []]
+    assert [line.get_xydata().tolist() for line in axes.lines] == [[[2048, 2]]]
     charts.draw(rows, tmp_path)
     assert {x.stem for x in tmp_path.iterdir()} == {"times", "lengths"}
 
